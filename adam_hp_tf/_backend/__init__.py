@@ -1,0 +1,32 @@
+"""The few things that differ by backend. Each module offers the same names.
+
+native                         the backend's NumPy-like namespace
+to_dense(x, dtype)             a dense tensor; `dtype` is for what has none, or must be summed
+has_shape(x, shape)            whether the tensor can have that shape
+is_sharded(variable)           whether devices hold different parts of it
+all_reduce(gradients, ...)     their sums over the replicas
+outside_traces()               a context in which variables can be made
+assign_everywhere(variable, x) assigns on every replica, from any context
+can_compile(function, x)       whether XLA takes `function` on a tensor like `x`
+in_place(step, variables, jit) a function that assigns `step(values, *inputs)` to `variables`
+traced(function, jit, eager)   `function`, traced once where that makes it faster
+gradient(function, weights)    the dense gradient of `function(weights)[0]`, and its `[1]`
+private_randomness()           a context that leaves the backend's global generator as it was
+loss_share()                   the part of the loss that Keras computes in this context
+"""
+
+import importlib
+import types
+from typing import Any
+
+import keras
+
+backend: Any = importlib.import_module(f"{__name__}.on_{keras.backend.backend()}")
+
+# `keras.ops`, but for the functions that round float64 to float32 on JAX or PyTorch.
+_NARROWING = (
+    "abs concatenate expm1 maximum minimum ones_like sign sin sqrt stack sum where zeros_like"
+)
+ops: Any = types.SimpleNamespace(
+    **vars(keras.ops) | {name: getattr(backend.native, name) for name in _NARROWING.split()}
+)

@@ -1,0 +1,50 @@
+"""The PyTorch backend, which has no XLA: the same steps run one operation at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from keras import Variable, ops, tree
+
+from adam_hp_tf._backend.single_replica import *  # noqa: F403
+
+native = torch
+private_randomness = torch.random.fork_rng
+
+
+def to_dense(x: Any, dtype: str) -> torch.Tensor:
+    x = x.value if isinstance(x, Variable) else x
+    return (x if isinstance(x, torch.Tensor) else ops.convert_to_tensor(x, dtype)).to_dense()
+
+
+def is_sharded(variable: Any) -> bool:
+    return hasattr(variable.value.data, "placements")
+
+
+def can_compile(function: Callable[..., Any], x: Any) -> bool:
+    return False
+
+
+def in_place(step: Callable[..., Any], variables: Any, jit: bool) -> Callable[..., None]:
+    flat = tree.flatten(variables)
+
+    @torch.no_grad()
+    def update(*inputs: Any) -> None:
+        old = tree.map_structure(lambda x: x.value, variables)
+        new = step(old, *inputs)
+        for variable, before, after in zip(flat, tree.flatten(old), tree.flatten(new), strict=True):
+            if after is not before:
+                variable.assign(after)
+
+    return update
+
+
+def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[..., Any]:
+    return function
+
+
+def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[Any], Any]:
+    with torch.enable_grad():
+        loss, extra = function(weights)
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return [g.to_dense() for g in gradients], tree.map_structure(torch.detach, extra)

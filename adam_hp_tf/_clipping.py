@@ -1,0 +1,53 @@
+"""Keras's three kinds of clipping, safe from overflow and never hiding an infinity."""
+
+from typing import NamedTuple
+
+import keras
+
+from adam_hp_tf import rule
+from adam_hp_tf._backend import ops
+from adam_hp_tf.rule import Tensor
+
+
+class Limits(NamedTuple):
+    clipvalue: float | None
+    clipnorm: float | None
+    global_clipnorm: float | None
+
+
+def clip(limits: Limits, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
+    if limits.clipvalue:
+        return {i: rule.clamp(g, limits.clipvalue) for i, g in gradients.items()}
+    if gradients and (limit := limits.clipnorm or limits.global_clipnorm):
+        clipped = clip_by_norm(list(gradients.values()), limit, together=not limits.clipnorm)
+        return dict(zip(gradients, clipped, strict=True))
+    return gradients
+
+
+def clip_by_norm(gradients: list[Tensor], limit: float, together: bool) -> list[Tensor]:
+    """Shortens each gradient, or all as one vector, to a norm of at most `limit`."""
+    dtypes = [keras.backend.standardize_dtype(g.dtype) for g in gradients]
+    widest = max(dtypes)
+
+    def squared_norms(tensors: list[Tensor]) -> Tensor:
+        sums = ops.stack([ops.cast(squared_norm(t), widest) for t in tensors])
+        return ops.sum(sums) if together else sums
+
+    def scaled(tensors: list[Tensor], factors: Tensor) -> list[Tensor]:
+        each = [factors] * len(tensors) if together else ops.unstack(factors)
+        return [t * ops.cast(f, d) for t, f, d in zip(tensors, each, dtypes, strict=True)]
+
+    # A finite gradient can have a square that overflows. Only then is it measured
+    # again, shrunk by a power of two, which is exact.
+    squares = squared_norms(gradients)
+    overflows, ones = ops.isinf(squares), ops.ones_like(squares)
+    shrink = ops.where(overflows, ones * 2.0 ** (-0.75 * rule.limits(squares).maxexp), ones)
+    shrunk = scaled(gradients, shrink)
+    squares = ops.cond(
+        ops.any(overflows), lambda: squared_norms(scaled(gradients, shrink)), lambda: squares
+    )
+    return scaled(shrunk, ops.minimum(limit / ops.sqrt(squares), 1 / shrink))
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    return ops.sum(x * x)

@@ -1,0 +1,63 @@
+"""The layout of the moments in memory.
+
+XLA's cost for a small tensor is per loop, not per element. So small variables
+share one flat m and one flat v, and each large variable has its own.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from adam_hp_tf._backend import ops
+from adam_hp_tf.rule import Tensor
+
+LARGEST_PACKED = 16_384  # elements; above this, the copy costs more than the loops
+MOST_MEMBERS = 128  # XLA's compile time grows faster than a concatenation's length
+
+
+@dataclasses.dataclass(frozen=True)
+class Pack:
+    """Variables whose moments share a tensor. `members` are their indices."""
+
+    members: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0] if len(self.members) == 1 else (sum(self.sizes),)
+
+    def join(self, parts: Sequence[Tensor], library: Any = ops) -> Tensor:
+        """One tensor from one for each member. `library` is `keras.ops` or NumPy."""
+        if len(self.members) == 1:
+            return parts[0]
+        return library.concatenate([library.reshape(part, (-1,)) for part in parts])
+
+    def split(self, whole: Tensor, library: Any = ops) -> dict[int, Tensor]:
+        """Each member's part of a joined tensor, by index."""
+        if len(self.members) == 1:
+            return {self.members[0]: whole}
+        parts = library.split(whole, list(itertools.accumulate(self.sizes[:-1])))
+        return dict(zip(self.members, map(library.reshape, parts, self.shapes), strict=True))
+
+
+def arrange(
+    shapes: Mapping[int, tuple[int, ...]], dtypes: Sequence[str], sharded: set[int]
+) -> list[Pack]:
+    """Gives each variable in `shapes` its pack. A sharded one stays alone."""
+    groups: list[list[int]] = []
+    small: dict[str, list[int]] = {}
+    for index, shape in shapes.items():
+        if index in sharded or math.prod(shape) > LARGEST_PACKED:
+            groups.append([index])
+        else:
+            small.setdefault(dtypes[index], []).append(index)
+    for indices in small.values():
+        groups += [indices[i : i + MOST_MEMBERS] for i in range(0, len(indices), MOST_MEMBERS)]
+    return [Pack(tuple(g), tuple(shapes[i] for i in g), dtypes[g[0]]) for g in groups]

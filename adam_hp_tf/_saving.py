@@ -1,0 +1,131 @@
+"""The optimizer's state as it is stored: the same on every backend and for every packing.
+
+`header` is UTF-8 JSON with the constants, the scalars, and a description of each
+weight. `m_3` is the first moment of weight 3, in that weight's shape; `v_3`,
+`carry_3`, `average_3` and `accumulator_3` follow suit.
+"""
+
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from adam_hp_tf._backend import backend, ops
+from adam_hp_tf._pipeline import Pipeline
+from adam_hp_tf._slots import Slots
+
+FORMAT = 1
+WEIGHTS_ALONE = (
+    "To load the weights alone, as for fine-tuning, call `load_weights` before `compile`, "
+    "or pass `compile=False` to `load_model`."
+)
+Saved = Mapping[str, np.ndarray]
+
+
+def export(optimizer: Pipeline) -> dict[str, np.ndarray]:
+    slots = optimizer.slots
+    header = {
+        "format": FORMAT,
+        "variant": optimizer.constants.variant,
+        "one_minus_beta_2": optimizer.constants.one_minus_beta_2,
+        "scalars": {name: ops.convert_to_numpy(x).item() for name, x in optimizer.scalars.items()},
+        "weights": _describe(slots) if slots else [],
+    }
+    arrays = {f"{kind}_{i}": x for (kind, i), x in slots.read().items()} if slots else {}
+    return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
+
+
+def restore(optimizer: Pipeline, saved: Saved) -> None:
+    """Loads the scalars and, if the optimizer is built, the slots: all of it or nothing."""
+    header = _read_header(optimizer, saved)
+    if optimizer.slots:
+        restore_slots(optimizer, saved)
+    for name, variable in optimizer.scalars.items():
+        if name in header["scalars"]:
+            backend.assign_everywhere(variable, header["scalars"][name])
+
+
+def restore_slots(optimizer: Pipeline, saved: Saved) -> None:
+    slots, weights = optimizer.slots, _read_header(optimizer, saved)["weights"]
+    assert slots is not None
+    seen = np.zeros(slots.state.gradients_seen.shape, int)
+    arrays = {}
+    if weights:
+        sources = _match(weights, _describe(slots))
+        kinds = {key.rpartition("_")[0] for key in saved} - {""}
+        if sources and kinds != slots.kinds():
+            raise ValueError(
+                f"The saved state holds {sorted(kinds)} for each weight, but this optimizer "
+                f"keeps {sorted(slots.kinds())}. Give `use_ema` and "
+                f"`gradient_accumulation_steps` the values they had. {WEIGHTS_ALONE}"
+            )
+        for i, source in enumerate(sources):
+            arrays |= {(k, i): saved[f"{k}_{source}"] for k in kinds if f"{k}_{source}" in saved}
+            if slots.state.accumulators:
+                seen[i] = weights[source]["gradients_seen"]
+        optimizer.inherit_weight_decay({i for i, j in enumerate(sources) if weights[j]["decayed"]})
+    slots.write(arrays)
+    backend.assign_everywhere(slots.state.gradients_seen, seen)
+
+
+def _describe(slots: Slots) -> list[dict[str, Any]]:
+    seen = ops.convert_to_numpy(slots.state.gradients_seen)
+    return [
+        {
+            "path": getattr(x, "path", x.name),
+            "shape": list(x.shape),
+            "decayed": i in slots.decayed,
+            "gradients_seen": int(seen[i]) if slots.state.accumulators else 0,
+        }
+        for i, x in slots.state.weights.items()
+    ]
+
+
+def _read_header(optimizer: Pipeline, saved: Saved) -> dict[str, Any]:
+    header = json.loads(saved["header"].tobytes())
+    if header["format"] > FORMAT:
+        raise ValueError(
+            f"The saved state has format {header['format']}, and this version of adam-hp-tf "
+            f"reads up to {FORMAT}. Upgrade it. {WEIGHTS_ALONE}"
+        )
+    constants, gap = optimizer.constants, header["one_minus_beta_2"]
+    same_beta_2 = math.isclose(gap, constants.one_minus_beta_2, rel_tol=1e-7)
+    if header["variant"] != constants.variant or not same_beta_2:
+        raise ValueError(
+            f"The state was saved with {_settings(header['variant'], gap)}, but this optimizer "
+            f"has {_settings(constants.variant, constants.one_minus_beta_2)}. {WEIGHTS_ALONE}"
+        )
+    return header
+
+
+def _settings(variant: str, gap: float) -> str:
+    return f"variant={variant!r} and beta_2={1 - gap:.12g} (horizon {1 / gap:.10g})"
+
+
+def _match(saved: list[dict[str, Any]], current: list[dict[str, Any]]) -> list[int]:
+    """Finds each current weight among the saved: by name if names tell, else by order."""
+
+    def key(weight: dict[str, Any]) -> tuple[Any, ...]:
+        # A model's own name comes and goes at the front of a path when it is reloaded.
+        return *weight["path"].split("/")[-2:], *weight["shape"]
+
+    positions = {key(weight): i for i, weight in enumerate(saved)}
+    keys = list(map(key, current))
+    if len(positions) == len(saved) and len(set(keys) & set(positions)) == len(keys):
+        if frozen := [saved[positions[k]]["path"] for k in positions.keys() - set(keys)]:
+            warnings.warn(
+                f"The saved optimizer state of {sorted(frozen)} is not loaded, since those "
+                "weights are no longer trainable. The state of all others is.",
+                stacklevel=2,
+            )
+        return [positions[k] for k in keys]
+    if [w["shape"] for w in saved] == [w["shape"] for w in current]:
+        return list(range(len(saved)))
+    raise ValueError(
+        f"The saved state is for {len(saved)} trainable weights, and they do not match the "
+        f"{len(current)} that this optimizer trains. Was a layer frozen, unfrozen or changed "
+        f"since? {WEIGHTS_ALONE}"
+    )
