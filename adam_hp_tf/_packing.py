@@ -13,7 +13,7 @@ from typing import Any
 from adam_hp_tf._backend import ops
 from adam_hp_tf.rule import Tensor
 
-LARGEST_PACKED = 16_384  # elements; above this, the copy costs more than the loops
+LARGEST_PACKED = 4096  # elements; above this, the copy costs more than the loops
 MOST_MEMBERS = 128  # XLA's compile time grows faster than a concatenation's length
 
 
@@ -33,6 +33,10 @@ class Pack:
     def shape(self) -> tuple[int, ...]:
         return self.shapes[0] if len(self.members) == 1 else (sum(self.sizes),)
 
+    @property
+    def is_large(self) -> bool:
+        return self.sizes[0] > LARGEST_PACKED
+
     def join(self, parts: Sequence[Tensor], library: Any = ops) -> Tensor:
         """One tensor from one for each member. `library` is `keras.ops` or NumPy."""
         if len(self.members) == 1:
@@ -43,7 +47,8 @@ class Pack:
         """Each member's part of a joined tensor, by index."""
         if len(self.members) == 1:
             return {self.members[0]: whole}
-        parts = library.split(whole, list(itertools.accumulate(self.sizes[:-1])))
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        parts = (whole[start:stop] for start, stop in bounds)
         return dict(zip(self.members, map(library.reshape, parts, self.shapes), strict=True))
 
 

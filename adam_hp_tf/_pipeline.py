@@ -130,6 +130,7 @@ class Pipeline(keras.optimizers.Optimizer):
             super().build(variables)
             self.slots = self._build_slots(variables)
 
+    @backend.as_written
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         if len(grads) == 0:
             return
@@ -148,7 +149,8 @@ class Pipeline(keras.optimizers.Optimizer):
             for variable in var_list:
                 index = self._trainable_variables_indices.get(self._var_key(variable))
                 if index in averages:
-                    variable.assign(ops.cast(averages[index].value, variable.dtype))
+                    # `+ 0` copies: on JAX, two variables must not share a buffer.
+                    variable.assign(ops.cast(averages[index].value + 0, variable.dtype))
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         """Gives `tf.train.Checkpoint` the saved form in place of the layout in memory."""
@@ -228,6 +230,7 @@ class Pipeline(keras.optimizers.Optimizer):
             constants=self.constants,
             cosine_horizon=self._cosine_horizon,
             packs=slots.packs,
+            packs_take_turns=backend.runs_apart_on_cpu(self._last_eta),
             dtypes=slots.dtypes,
             overwritten=slots.overwritten,
             decayed=frozenset() if self.weight_decay is None else slots.decayed,
@@ -258,3 +261,17 @@ def updates_of(optimizer: keras.optimizers.Optimizer) -> int:
 def variables_of(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     """The variables that any Keras optimizer was built for."""
     return list(optimizer._trainable_variables)
+
+
+def loss_in_training(model: keras.Model, batch: Any) -> Tensor:
+    """The forward half of Keras's `train_step`."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    y_pred = model(x, training=True) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x, y, y_pred, sample_weight, training=True)
+
+
+def separate_replicas(model: keras.Model) -> int:
+    """Into how many parts `fit` cuts a batch, as far as the loss can tell."""
+    if any(getattr(layer, "synchronized", False) for layer in model._flatten_layers()):
+        return 1
+    return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)

@@ -4,6 +4,7 @@ Variables are named by their index. Gradients arrive dense and summed over repli
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Plan:
     constants: rule.Constants
     cosine_horizon: int | None
     packs: tuple[Pack, ...]
+    packs_take_turns: bool
     dtypes: tuple[str, ...]  # of each variable's arithmetic
     overwritten: frozenset[int]
     decayed: frozenset[int]
@@ -137,17 +139,32 @@ def descend(
         )
         for dtype in sorted(set(plan.dtypes))
     }
-    for k, pack in enumerate(plan.packs):
+    turn = None
+    # Last layer first, as backpropagation delivers them.
+    for k, pack in reversed(list(enumerate(plan.packs))):
         if not any(i in gradients for i in pack.members):
             continue
         g, moves = gather(pack, gradients, active)
+        if turn is not None:
+            g = g * cast_like(turn, g)
         new = rule.next_moments(plan.constants, g, *moments[k])
         moments[k] = tuple(pick(moves, *pair) for pair in zip(new, moments[k], strict=True))
         at, (m, v, *_) = coefficients[pack.dtype], moments[k]
         for i, step in pack.split(rule.step(at, m, rule.denominator(at, m, v))).items():
             if i in weights:
                 weights[i] = weights[i] - step
+                if plan.packs_take_turns and pack.is_large:
+                    turn = true_after(weights[i])
     return weights, moments
+
+
+def true_after(x: Tensor) -> Tensor:
+    """Always true, but XLA cannot tell before it has `x`.
+
+    Left free, a CPU does the m and v of all packs and then their x, by when the
+    moments have left the cache. Making each pack wait for the last saves a tenth.
+    """
+    return ~(x[(0,) * len(x.shape)] > math.inf)
 
 
 def gather(pack: Pack, gradients: Tensors, active: Tensors) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,10 @@
 
 native                         the backend's NumPy-like namespace
 to_dense(x, dtype)             a dense tensor; `dtype` is for what has none, or must be summed
+as_written(function)           `function`, which a user's `tf.function` will not rewrite
 has_shape(x, shape)            whether the tensor can have that shape
 is_sharded(variable)           whether devices hold different parts of it
+runs_apart_on_cpu(variable)    whether `fit` makes its update an XLA call of its own, on a CPU
 all_reduce(gradients, ...)     their sums over the replicas
 outside_traces()               a context in which variables can be made
 assign_everywhere(variable, x) assigns on every replica, from any context
@@ -12,6 +14,7 @@ in_place(step, variables, jit) a function that assigns `step(values, *inputs)` t
 traced(function, jit, eager)   `function`, traced once where that makes it faster
 gradient(function, weights)    the dense gradient of `function(weights)[0]`, and its `[1]`
 private_randomness()           a context that leaves the backend's global generator as it was
+is_chief(model)                whether this process is the one that writes files
 loss_share()                   the part of the loss that Keras computes in this context
 """
 
@@ -24,9 +27,9 @@ import keras
 backend: Any = importlib.import_module(f"{__name__}.on_{keras.backend.backend()}")
 
 # `keras.ops`, but for the functions that round float64 to float32 on JAX or PyTorch.
-_NARROWING = (
-    "abs concatenate expm1 maximum minimum ones_like sign sin sqrt stack sum where zeros_like"
-)
+_NARROWING = """
+    abs concatenate expm1 maximum minimum ones_like reshape sign sin sqrt stack sum where zeros_like
+"""
 ops: Any = types.SimpleNamespace(
     **vars(keras.ops) | {name: getattr(backend.native, name) for name in _NARROWING.split()}
 )

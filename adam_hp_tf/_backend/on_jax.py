@@ -47,3 +47,7 @@ def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[...
 
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[Any], Any]:
     return jax.grad(function, has_aux=True)(weights)
+
+
+def is_chief(model: Any) -> bool:
+    return jax.process_index() == 0

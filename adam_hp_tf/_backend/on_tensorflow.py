@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 native = keras.ops
+as_written = tf.autograph.experimental.do_not_convert
 outside_traces = tf.init_scope
 private_randomness = contextlib.nullcontext
 
@@ -36,6 +37,10 @@ def has_shape(x: tf.Tensor, shape: tf.TensorShape) -> bool:
 
 def is_sharded(variable: Any) -> bool:
     return False
+
+
+def runs_apart_on_cpu(variable: keras.Variable) -> bool:
+    return "CPU" in variable.value.device
 
 
 def all_reduce(gradients: dict[int, tf.Tensor], by_maximum: frozenset[int]) -> dict[int, tf.Tensor]:
@@ -108,7 +113,9 @@ def in_place(step: Callable[..., Any], variables: Any, jit: bool) -> Callable[..
 
 
 def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[..., Any]:
-    return function if eager else tf.function(function, jit_compile=jit, reduce_retracing=True)
+    if eager:
+        return function
+    return tf.function(function, jit_compile=jit, autograph=False, reduce_retracing=True)
 
 
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[tf.Tensor], Any]:
@@ -122,6 +129,12 @@ def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[tf.
 
 def loss_share() -> float:
     return 1 / tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def is_chief(model: keras.Model) -> bool:
+    return getattr(
+        model, "distribute_strategy", tf.distribute.get_strategy()
+    ).extended.should_checkpoint
 
 
 class CheckpointView(tf.train.experimental.PythonState):

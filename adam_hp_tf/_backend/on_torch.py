@@ -48,3 +48,7 @@ def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[Any
         loss, extra = function(weights)
     gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     return [g.to_dense() for g in gradients], tree.map_structure(torch.detach, extra)
+
+
+def is_chief(model: Any) -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0

@@ -3,11 +3,21 @@
 import contextlib
 from typing import Any
 
+import numpy as np
+
 outside_traces = contextlib.nullcontext
+
+
+def as_written(function: Any) -> Any:
+    return function
 
 
 def has_shape(x: Any, shape: tuple[int, ...]) -> bool:
     return x.shape == shape
+
+
+def runs_apart_on_cpu(variable: Any) -> bool:
+    return False
 
 
 def all_reduce(gradients: dict[int, Any], by_maximum: frozenset[int]) -> dict[int, Any]:
@@ -15,7 +25,7 @@ def all_reduce(gradients: dict[int, Any], by_maximum: frozenset[int]) -> dict[in
 
 
 def assign_everywhere(variable: Any, value: Any) -> None:
-    variable.assign(value)
+    variable.assign(np.asarray(value, variable.dtype))
 
 
 def loss_share() -> float:

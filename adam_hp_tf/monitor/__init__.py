@@ -1,0 +1,1 @@
+"""ConvergenceMonitor and its parts."""

@@ -1,0 +1,138 @@
+"""Reads b, the adaptive-momentum ratio and the step out of AdamHP's state."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from adam_hp_tf import _pipeline, rule
+from adam_hp_tf._backend import backend, ops
+from adam_hp_tf._packing import Pack
+from adam_hp_tf.monitor.layers import layer_of, sum_by_layer
+from adam_hp_tf.optimizer import AdamHP
+from adam_hp_tf.rule import Tensor
+
+HISTOGRAM_SAMPLE = 8192  # evenly spaced coordinates stand for a larger pack
+
+
+class Snapshot(NamedTuple):
+    """What the ratio needs from before an update."""
+
+    step: int
+    step_size: float
+    b: list[Tensor]  # for each pack
+
+
+class Summary(NamedTuple):
+    """A quantity over one pack: three values for each member, and a sample."""
+
+    least: np.ndarray
+    total: np.ndarray
+    most: np.ndarray
+    sample: np.ndarray
+
+
+@dataclasses.dataclass
+class Reading:
+    scalars: dict[str, float]
+    histograms: dict[str, tuple[np.ndarray, np.ndarray]]  # values, and how many each stands for
+    epsilon: float
+    layer_b: dict[str, float]
+    moving_layers: set[str]
+
+
+def snapshot(optimizer: AdamHP) -> Snapshot | None:
+    """None before the first update, since b_0 = 0."""
+    if (step := _pipeline.updates_of(optimizer)) == 0 or not (packs := _packs(optimizer, step)):
+        return None
+    b = [_b(at, m, v) for _, at, m, v in packs]
+    return Snapshot(step, float(packs[0][1].step_size), b)
+
+
+def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading:
+    step = _pipeline.updates_of(optimizer)
+    packs, rows = _packs(optimizer, step), []
+    for k, (pack, at, m, v) in enumerate(packs):
+        earlier = None
+        if before:
+            scalars = before.step_size, 1 / (step - before.step)
+            earlier = before.b[k], *(backend.to_dense(x, pack.dtype) for x in scalars)
+        rows.append([_summarize(pack, x) for x in _quantities(at, m, v, earlier)])
+    b, ratio, length = zip(*rows, strict=True)
+
+    assert optimizer.slots is not None
+    weights, at = optimizer.slots.state.weights, packs[0][1]
+    layers = [layer_of(weights[i], model_name) for pack, *_ in packs for i in pack.members]
+    sizes = [size for pack, *_ in packs for size in pack.sizes]
+    layer_sizes = sum_by_layer(layers, np.array(sizes))
+    longest = np.concatenate([summary.most for summary in length])
+    moving = {layer for layer, x in zip(layers, longest, strict=True) if x > 0}
+    scalars = {"update/step_size": float(at.step_size), "update/max": float(longest.max())}
+    reading = Reading(scalars, {}, float(at.epsilon), {}, moving)
+    for name, summaries in [("b", b), ("momentum_ratio", ratio)]:
+        least, total, most, sample = map(np.concatenate, zip(*summaries, strict=True))
+        means = {k: x / layer_sizes[k] for k, x in sum_by_layer(layers, total).items()}
+        scalars[f"{name}/min"], scalars[f"{name}/max"] = float(least.min()), float(most.max())
+        scalars[f"{name}/mean"] = float(total.sum() / sum(sizes))
+        scalars |= {f"layers/{layer}/{name}": mean for layer, mean in means.items()}
+        counts = [len(summary.sample) for summary in summaries]
+        shares = np.divide([sum(pack.sizes) for pack, *_ in packs], counts)
+        reading.histograms[f"{name}/histogram"] = sample, np.repeat(shares, counts)
+    reading.layer_b = {layer: scalars[f"layers/{layer}/b"] for layer in layers}
+    return reading
+
+
+def _packs(optimizer: AdamHP, step: int) -> list[tuple[Pack, rule.Coefficients, Tensor, Tensor]]:
+    if (slots := optimizer.slots) is None:
+        return []
+    eta = ops.convert_to_numpy(slots.state.last_eta).item()
+    at = {
+        dtype: rule.coefficients(
+            optimizer.constants, *(backend.to_dense(x, dtype) for x in (eta, step))
+        )
+        for dtype in set(slots.dtypes)
+    }
+    return [
+        (pack, at[pack.dtype], *(backend.to_dense(x.value, pack.dtype) for x in moments[:2]))
+        for pack, moments in zip(slots.packs, slots.state.moments, strict=True)
+    ]
+
+
+def _on_jax_compiled(function: Any) -> Any:
+    """JAX would otherwise compile each operation apart, for each shape."""
+    return backend.traced(function, jit=True, eager=keras.backend.backend() != "jax")
+
+
+_b = _on_jax_compiled(rule.denominator)
+
+
+@_on_jax_compiled
+def _quantities(at: rule.Coefficients, m: Tensor, v: Tensor, earlier: Any) -> list[Tensor]:
+    b = rule.denominator(at, m, v)
+    ratio = ops.zeros_like(b)
+    if earlier:
+        earlier_b, earlier_step_size, root = earlier
+        # Over several updates the ratios telescope, so a root gives their geometric mean.
+        ratio = rule.momentum_ratio(at.step_size, b, earlier_step_size, earlier_b) ** root
+    return [b, ratio, ops.abs(rule.step(at, m, b))]
+
+
+@_on_jax_compiled
+def _reduced(x: Tensor) -> list[Tensor]:
+    return [ops.min(x), ops.sum(x), ops.max(x), _sample(ops.reshape(x, (-1,)))]
+
+
+def _sample(flat: Tensor) -> Tensor:
+    # An odd stride does not fall in step with the columns of a usual matrix.
+    return flat[:: math.ceil(flat.shape[0] / HISTOGRAM_SAMPLE) | 1]
+
+
+def _summarize(pack: Pack, x: Tensor) -> Summary:
+    """A large tensor is reduced on its device. Small ones are cheaper to bring over."""
+    if len(pack.members) == 1:
+        return Summary(*(np.float64(ops.convert_to_numpy(y)).reshape(-1) for y in _reduced(x)))
+    flat, starts = np.float64(ops.convert_to_numpy(x)), np.cumsum([0, *pack.sizes[:-1]])
+    least, total, most = (f.reduceat(flat, starts) for f in (np.minimum, np.add, np.maximum))
+    return Summary(least, total, most, _sample(flat))

@@ -1,0 +1,204 @@
+"""ConvergenceMonitor: when to look, and at what."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from adam_hp_tf import _arguments as check
+from adam_hp_tf import _pipeline
+from adam_hp_tf._backend import backend
+from adam_hp_tf.monitor import adaptivity, findings
+from adam_hp_tf.monitor.estimators import Gradients
+from adam_hp_tf.monitor.events import Curves, Folder
+from adam_hp_tf.monitor.probe import Probe
+from adam_hp_tf.monitor.recorder import Recorder
+from adam_hp_tf.monitor.sampling import sampler_for
+from adam_hp_tf.optimizer import AdamHP
+
+
+class Before(NamedTuple):
+    """What was taken at the weights x_s, and waits for update s."""
+
+    step: int
+    gradients: Gradients | None
+    snapshot: adaptivity.Snapshot | None
+
+
+class ConvergenceMonitor(keras.callbacks.Callback):
+    """Logs ‖∇f(x_s)‖, its noise, b_s and the adaptive-momentum ratio to TensorBoard.
+
+    It also says in plain words what looks wrong, and changes nothing in the run.
+
+    Args:
+        log_dir: The folder for the events.
+        data: Training data as `fit` takes it: a batched dataset, a `PyDataset`, or a
+            tuple of arrays. `None` turns the gradient probe off.
+        every: Logs updates n, 2n, …. `None` logs densely at first and then thins out.
+        probe_batches: Batches for each estimate of ∇f. `None` takes all of `data`.
+        batch_size: The batch size, if `data` is arrays.
+        optimizer: The optimizer to watch, if it is not the model's.
+        loss_fn: Maps a batch to the loss, for a model with its own `train_step`.
+    """
+
+    def __init__(
+        self,
+        log_dir: Folder,
+        data: Any,
+        *,
+        every: int | None = None,
+        probe_batches: int | None = 8,
+        batch_size: int | None = None,
+        optimizer: keras.optimizers.Optimizer | None = None,
+        loss_fn: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(log_dir, str | os.PathLike) or os.path.isfile(log_dir):  # noqa: PTH113
+            raise check.refuse("log_dir", log_dir, "the path of a folder")
+        if not isinstance(optimizer, keras.optimizers.Optimizer | None):
+            raise check.refuse("optimizer", optimizer, "a Keras optimizer")
+        if not (loss_fn is None or callable(loss_fn)):
+            raise check.refuse("loss_fn", loss_fn, "a function of a batch")
+        self.log_dir = log_dir
+        self.every = None if every is None else check.count("every", every)
+        count = None if probe_batches is None else check.count("probe_batches", probe_batches)
+        self._given_optimizer = optimizer
+        self._probe = None
+        if data is not None:
+            self._probe = Probe(sampler_for(data, batch_size, count is None), count, loss_fn)
+        self._recorder = Recorder(None, 0)
+        self._watched: Any = None
+        self._done = 0
+
+    @property
+    def history(self) -> Curves:
+        """The `(step, value)` pairs of each scalar tag."""
+        return self._recorder.history
+
+    @property
+    def findings(self) -> list[findings.Finding]:
+        """What it concluded, each kind at most once."""
+        return self._recorder.findings
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._outer = self._choose_optimizer()
+        self._is_open = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._is_open:
+            self._open()
+            params = self.params or {}
+            if params.get("steps") and params.get("epochs"):
+                batches = (params["epochs"] - epoch) * params["steps"]
+                self._check_length(self._done + batches // self._accumulation)
+                self._length_is_known = True
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._is_open:
+            self._open()
+        # Reading the counter makes a device wait, so it is read only when a look may be due.
+        self._unread_batches += self._batches_per_call
+        if (
+            self._before
+            or self._done + math.ceil(self._unread_batches / self._accumulation) < self._due
+        ):
+            return
+        self._read_counter()
+        self._unread_batches = self._batches_per_call
+        if self._done + math.ceil(self._batches_per_call / self._accumulation) >= self._due:
+            self._before = self._look_before()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        loss = (logs or {}).get("loss")
+        is_broken = isinstance(loss, float) and not math.isfinite(loss)
+        if is_broken and not self._has_seen_broken_loss:
+            self._has_seen_broken_loss, self._due = True, 0
+        if self._before:
+            self._read_counter()
+            if self._done >= self._before.step:
+                self._look_after(self._before)
+                self._before, self._due = None, next_look(self._done, self.every)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._is_open:
+            self._read_counter()
+            if not (self._length_is_known or getattr(self.model, "stop_training", False)):
+                self._check_length(self._done)
+        self._before = None
+        self._recorder.events.close()
+
+    def _choose_optimizer(self) -> keras.optimizers.Optimizer:
+        model = self.model
+        if model is None:
+            raise ValueError("Outside `fit`, call `monitor.set_model(model)` first.")
+        optimizer = self._given_optimizer or getattr(model, "optimizer", None)
+        step = getattr(getattr(model, "train_step", None), "__func__", None)
+        is_custom = step is not keras.Model.train_step or not model.compiled
+        missing = []
+        # With a custom step, `model.optimizer` may be a default that nothing uses.
+        is_ours = isinstance(getattr(optimizer, "inner_optimizer", optimizer), AdamHP)
+        if optimizer is None or (is_custom and not self._given_optimizer and not is_ours):
+            missing.append("`optimizer`, the one to watch")
+        if is_custom and self._probe and not self._probe.loss_fn:
+            missing.append("`loss_fn`, which maps a batch to the loss that is minimised")
+        if missing:
+            raise ValueError(
+                "This model is not trained by Keras's own `train_step`, so ConvergenceMonitor "
+                f"needs {', and '.join(missing)}."
+            )
+        return optimizer
+
+    def _open(self) -> None:
+        """Runs after every `on_train_begin`, in which a callback may restore a backup."""
+        optimizer = getattr(self._outer, "inner_optimizer", self._outer)
+        done = _pipeline.updates_of(optimizer)
+        if optimizer is not self._watched or done != self._done:
+            self._recorder = Recorder(self.log_dir if backend.is_chief(self.model) else None, done)
+        self._recorder.open(done)
+        self._watched, self._done, self._due = optimizer, done, next_look(done, self.every)
+        self._accumulation = optimizer.gradient_accumulation_steps or 1
+        self._batches_per_call = getattr(self.model, "steps_per_execution", 1)
+        self._unread_batches = 0
+        self._before: Before | None = None
+        self._is_open, self._length_is_known, self._has_seen_broken_loss = True, False, False
+
+    def _read_counter(self) -> None:
+        _ = self.model  # on JAX, this brings the variables up to date
+        self._done, self._unread_batches = _pipeline.updates_of(self._watched), 0
+
+    def _look_before(self) -> Before:
+        step, gradients = self._done + 1, None
+        if self._probe:
+            gradients = self._probe.measure(self.model, self._outer, step)
+            # At once, since the update may be skipped, or spread the fault to every layer.
+            self._recorder.check_finite(step, gradients, self.model.name)
+        is_ours = isinstance(self._watched, AdamHP)
+        return Before(step, gradients, adaptivity.snapshot(self._watched) if is_ours else None)
+
+    def _look_after(self, before: Before) -> None:
+        name = self.model.name
+        if before.gradients:
+            watched = before.gradients.restricted_to(_pipeline.variables_of(self._watched))
+            self._recorder.add_gradients(before.step, watched, name)
+        if isinstance(self._watched, AdamHP):
+            self._recorder.add_reading(
+                self._done, adaptivity.read(self._watched, before.snapshot, name)
+            )
+            if self._done > self._watched.horizon:
+                self._check_length(self._done)
+
+    def _check_length(self, updates: int) -> None:
+        if isinstance(self._watched, AdamHP):
+            self._recorder.report(self._done + 1, findings.in_length(self._watched, updates))
+
+
+def next_look(done: int, every: int | None) -> int:
+    """The first update after `done` to log. By default, 22 of the first 300 and 38 of 10,000."""
+    if every:
+        return (done // every + 1) * every
+    step = 1
+    while step <= done:
+        step += min(math.ceil(step / 4), 1000)
+    return step

@@ -1,0 +1,119 @@
+"""Measures the gradient of the training loss and its noise, and leaves the model as it was."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from adam_hp_tf import _pipeline
+from adam_hp_tf._backend import backend, ops
+from adam_hp_tf._clipping import squared_norm
+from adam_hp_tf._slots import working_dtype
+from adam_hp_tf.monitor import sampling
+from adam_hp_tf.monitor.estimators import Gradients
+from adam_hp_tf.rule import Tensor
+
+
+class Probe:
+    def __init__(
+        self, sampler: sampling.Sampler, count: int | None, loss_fn: Callable[[Any], Tensor] | None
+    ) -> None:
+        self.sampler, self.count, self.loss_fn = sampler, count, loss_fn
+        self.traced: dict[tuple[int, ...], Callable[..., Any]] = {}
+
+    def measure(
+        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, step: int
+    ) -> Gradients:
+        """At the present weights. `optimizer` may scale the loss, against underflow."""
+        scale = float(ops.convert_to_numpy(optimizer.scale_loss(1.0)))
+        with sampling.private_randomness():
+            gradients = self._measure(model, optimizer, step, scale)
+            if scale > 1 and not gradients.is_finite:  # a dynamic scale overshoots on purpose
+                gradients = self._measure(model, optimizer, step, 1.0)
+        return gradients
+
+    def _measure(
+        self, model: keras.Model, optimizer: keras.optimizers.Optimizer, step: int, scale: float
+    ) -> Gradients:
+        batches = map(sampling.as_tensors, self.sampler.draw(self.count, step))
+        if (batch := next(batches, None)) is None:
+            raise ValueError("The monitor's `data` has no batches.")
+        if not (model.built or self.loss_fn):
+            with keras.StatelessScope():
+                model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        # Until its first update, an optimizer in a custom step has not been told its variables.
+        watched = (
+            _pipeline.variables_of(optimizer) if optimizer.built else model.trainable_variables
+        )
+        watched = [x for x in watched if x.trainable and not x.overwrite_with_gradient]
+        known = set(map(id, watched))
+        others = [x for x in model.variables if id(x) not in known]
+        add = self._adder(model, watched, others)
+
+        weights = [x.value for x in watched]
+        means = [ops.zeros(x.shape, working_dtype(x.dtype)) for x in watched]
+        state = [backend.to_dense(x.value, x.dtype) for x in others]
+        sizes, spread = [], np.zeros(len(watched))
+        while batch is not None:
+            sizes.append(next(x.shape[0] for x in keras.tree.flatten(batch) if x is not None))
+            share = sizes[-1] / sum(sizes)
+            scalars = ops.convert_to_tensor([share, scale], "float32")
+            means, state, distances, norms = add(weights, state, means, batch, scalars)
+            # Welford's sum, which needs no stored gradients and does not cancel.
+            spread += sizes[-1] * (1 - share) * ops.convert_to_numpy(distances)
+            batch = next(batches, None)
+        mean_sq = ops.convert_to_numpy(norms).astype("float64")
+        return Gradients(watched, mean_sq, spread, sizes, self.sampler.covered)
+
+    def _adder(
+        self, model: keras.Model, watched: list[Any], others: list[Any]
+    ) -> Callable[..., Any]:
+        """A function that adds one batch's gradient to the running means."""
+        loss_fn = self.loss_fn or functools.partial(training_loss, model)
+
+        def add(weights: Any, state: Any, means: Any, batch: Any, scalars: Tensor) -> Any:
+            def scaled_loss(weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+                mapping = list(zip(watched + others, weights + state, strict=True))
+                mapping += [(x, ops.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
+                with keras.StatelessScope(mapping, collect_losses=True) as scope:
+                    loss = ops.sum(loss_fn(batch))
+                # The state goes on to the next batch, so that each has its own dropout.
+                return loss * ops.cast(scalars[1], loss.dtype), list(
+                    map(scope.get_current_value, others)
+                )
+
+            gradients, state_after = backend.gradient(scaled_loss, weights)
+            moved, distances = [], []
+            for g, mean in zip(gradients, means, strict=True):
+                share, scale = ops.unstack(ops.cast(scalars, mean.dtype))
+                difference = ops.cast(g, mean.dtype) / scale - mean
+                moved.append(mean + share * difference)
+                distances.append(difference)
+            return moved, state_after, _squared_norms(distances), _squared_norms(moved)
+
+        key = (len(watched), *map(id, [model, *watched, *others]))
+        if key not in self.traced:
+            jit = getattr(model, "compiled", False) and model.jit_compile
+            self.traced = {key: backend.traced(add, jit, getattr(model, "run_eagerly", False))}
+        return self.traced[key]
+
+
+def training_loss(model: keras.Model, batch: Any) -> Tensor:
+    """What `fit` minimises on a batch: under a strategy, the mean over the replicas' parts."""
+    parts = _pipeline.separate_replicas(model)
+    if parts == 1:
+        return _pipeline.loss_in_training(model, batch) / backend.loss_share()
+
+    def part(index: int, x: Tensor) -> Tensor:
+        size = (ops.shape(x)[0] + parts - 1) // parts
+        return x[index * size : (index + 1) * size]
+
+    shards = [sampling.map_leaves(functools.partial(part, i), batch) for i in range(parts)]
+    total = sum(_pipeline.loss_in_training(model, shard) for shard in shards)
+    return total / parts / backend.loss_share()
+
+
+def _squared_norms(tensors: list[Tensor]) -> Tensor:
+    return ops.stack([ops.cast(squared_norm(x), "float32") for x in tensors])

@@ -1,0 +1,1 @@
+"""Loads the data of a run, and serves it in batches."""

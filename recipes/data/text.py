@@ -1,0 +1,90 @@
+"""Text as code points. The last 10% is for validation."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from ..config import Config, RecipeError
+from . import catalogue
+from .batches import Batch
+
+LARGEST = 500_000_000  # bytes of a file, or characters of a dataset; each takes 4 bytes here
+
+
+class Text:
+    def __init__(self, text: str, context: int, source: str) -> None:
+        if len(text) < (least := 2 * context):
+            raise RecipeError(f"{source} has {len(text)} characters, and a run needs {least}.")
+        self.context = context
+        self.labels = "".join(sorted(set(text)))
+        self.prompt = text[:context]
+        points = np.frombuffer(text.encode("utf-32-le"), "<i4")
+        self.checksum = zlib.crc32(points.data)
+        self.alphabet = np.array(list(map(ord, self.labels)))
+        self.train, self.held_out = np.split(points, [len(points) * 9 // 10])
+
+    @property
+    def validation_size(self) -> int:
+        return -(-(len(self.held_out) - 1) // self.context)
+
+    def training_batch(self, seed: tuple[int, ...], index: int, size: int) -> Batch:
+        rng = np.random.default_rng([*seed, index])
+        starts = rng.integers(len(self.train) - self.context, size=size)
+        return self._windows(self.train, starts[:, None] + np.arange(self.context))
+
+    def validation_rows(self, rows: np.ndarray) -> Batch:
+        places = rows[:, None] * self.context + np.arange(self.context)
+        last = len(self.held_out) - 2
+        weights = (places <= last).astype("float32")
+        return *self._windows(self.held_out, np.minimum(places, last)), weights
+
+    def _windows(self, points: np.ndarray, places: np.ndarray) -> Batch:
+        return points[places], np.searchsorted(self.alphabet, points[places + 1]).astype("int32")
+
+
+def load(config: Config) -> Text:
+    if config.data_path:
+        source = f"--data_path={config.data_path}"
+        return Text(_from_file(Path(config.data_path), source), config.context, source)
+    if config.dataset:
+        return Text(_from_tfds(config), config.context, f"--dataset={config.dataset}")
+    from pydoc_data.topics import topics
+
+    return Text("\n".join(topics.values()), config.context, "pydoc_data.topics")
+
+
+def _from_file(path: Path, source: str) -> str:
+    if not path.is_file():
+        raise RecipeError(f"{source} {'is not a file' if path.exists() else 'does not exist'}.")
+    if path.stat().st_size > LARGEST:
+        raise RecipeError(f"{source} is larger than the limit of {LARGEST:,} bytes.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RecipeError(
+            f"{source} is not UTF-8 (byte {error.start}). Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise RecipeError(f"{source} holds NUL bytes, so it is not text. Save it as UTF-8.")
+    return text
+
+
+def _from_tfds(config: Config) -> str:
+    builder = catalogue.prepare(config)
+    features = builder.info.features.items()
+    names = [name for name, feature in features if type(feature).__name__ == "Text"]
+    if "text" not in names and len(names) != 1:
+        raise RecipeError(f"--dataset={config.dataset} has no feature that is plainly its text.")
+    name, parts, size = "text" if "text" in names else names[0], [], 0
+    for split in ("train", "validation", "test"):
+        if split == "train" or split in builder.info.splits:
+            documents = []
+            for example in catalogue.examples(builder, split):
+                documents.append(example[name].decode(errors="replace"))
+                if (size := size + len(documents[-1])) > LARGEST:
+                    raise RecipeError(
+                        f"--dataset={config.dataset} has over {LARGEST:,} characters."
+                    )
+            parts.append("\n".join(documents))
+    return "".join(parts)

@@ -1,0 +1,6 @@
+"""The recipes' models. Importing this lets `keras.saving.load_model` open them."""
+
+from .resnet import resnet
+from .transformer import sample, transformer
+
+__all__ = ["resnet", "sample", "transformer"]

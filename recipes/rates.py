@@ -1,0 +1,27 @@
+"""Measures the paper's convergence rates on AdamHP itself, in about a minute.
+
+It writes result.json, report.png and TensorBoard events.
+"""
+
+import os
+from pathlib import Path
+
+from . import cli
+
+FLAGS = {
+    "output_dir": cli.text("Where to write, by default a new folder under runs/."),
+    "seeds": cli.integer("Independent runs of each setting; by default 100.", 20, 10_000),
+    "decades": cli.integer("Horizons, from 100 up by factors of ten; by default 4.", 2, 6),
+}
+
+
+def main() -> None:
+    with cli.errors_in_one_line():
+        given = cli.parse(__doc__, FLAGS)
+        folder = Path(given.pop("output_dir", None) or cli.new_folder("rates"))
+        os.environ["KERAS_BACKEND"] = "tensorflow"  # the study's loop is written for it
+        cli.import_quietly(".rates_report").run(folder, **given)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Trains a ResNet with AdamHP, with β₂ = 1 − 1/steps.
+
+Presets:
+  quick          scikit-learn's digits; no download
+  fashion_mnist  Fashion-MNIST from TFDS
+  cifar10        CIFAR-10 from TFDS with ResNet-20, for a GPU; not measured
+"""
+
+import functools
+
+from . import cli
+from .config import Config
+
+_preset = functools.partial(Config, "resnet")
+
+PRESETS = {
+    "quick": _preset(None, depth=8, width=16, steps=600, batch_size=64, c0=0.2),
+    "fashion_mnist": _preset(
+        "fashion_mnist",
+        depth=8,
+        width=32,
+        pool_stem=True,  # on a CPU, twice the width at half the size is the better buy
+        steps=9400,  # 20 epochs
+        batch_size=128,
+        c0=0.4,
+        weight_decay=0.1,
+        flip=True,
+    ),
+    "cifar10": _preset(
+        "cifar10",
+        # The model, length, batch and augmentation of He et al. (2016).
+        depth=20,
+        width=16,
+        steps=64_000,
+        batch_size=128,
+        shift=4,
+        flip=True,
+        c0=0.5,
+        weight_decay=0.05,
+    ),
+}
+FLAGS = {
+    "image_size": cli.integer("The side to which images are resized; 32 for your own.", 4, 1024),
+    "flip": cli.boolean("Whether to mirror training images at random."),
+}
+
+
+def main() -> None:
+    cli.train(__doc__, PRESETS, FLAGS)
+
+
+if __name__ == "__main__":
+    main()

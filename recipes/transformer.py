@@ -1,0 +1,41 @@
+"""Trains a causal Transformer on characters with AdamHP, with β₂ = 1 − 1/steps.
+
+Presets:
+  quick            Python's own help text; no download
+  shakespeare      Tiny Shakespeare from TFDS
+  shakespeare_gpu  the same with a larger model, for a GPU; not measured
+"""
+
+import functools
+
+from . import cli
+from .config import Config
+
+_preset = functools.partial(Config, "transformer")
+
+PRESETS = {
+    "quick": _preset(None, depth=2, width=128, steps=500, batch_size=12, c0=0.08),
+    # These two have the sizes of nanoGPT's laptop and GPU runs.
+    "shakespeare": _preset(
+        "tiny_shakespeare", depth=4, width=128, steps=2000, batch_size=12, c0=0.08
+    ),
+    "shakespeare_gpu": _preset(
+        "tiny_shakespeare",
+        depth=6,
+        width=384,
+        context=256,
+        steps=5000,
+        batch_size=64,
+        c0=0.07,
+        dropout=0.2,
+        weight_decay=0.1,
+    ),
+}
+
+
+def main() -> None:
+    cli.train(__doc__, PRESETS, {})
+
+
+if __name__ == "__main__":
+    main()
