@@ -33,7 +33,7 @@ setup(
         "tensorflow>=2.22.1",
         "tensorflow-datasets>=4.9.10",
     ],
-    extras_require={"dev": ["jax>=0.10.2", "mypy", "optax", "pytest", "ruff"]},
+    extras_require={"dev": ["jax>=0.10.2", "mypy", "optax", "playwright", "pytest", "ruff"]},
     entry_points={
         "console_scripts": [
             f"adam-hp-{name} = adam_hp_recipes.{name}:main"

@@ -156,12 +156,14 @@ class Pipeline(keras.optimizers.Optimizer):
         """Gives `tf.train.Checkpoint` the saved form in place of the layout in memory."""
         if save_type != "checkpoint":
             return super()._trackable_children(save_type, **kwargs)
-        return {"state": self._lookup_dependency("state")}
+        return {"state": self._checkpoint_view}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        if name != "state":
-            return None
-        return vars(self).setdefault("_checkpoint_view", backend.CheckpointView(self))
+        return self._checkpoint_view if name == "state" else None
+
+    @functools.cached_property
+    def _checkpoint_view(self) -> Any:
+        return backend.CheckpointView(self)
 
     def _add_scalar(self, name: str, dtype: str | None = None) -> keras.Variable:
         return self.add_variable((), dtype=dtype, name=name, aggregation="only_first_replica")

@@ -15,7 +15,7 @@ import numpy as np
 
 from adam_hp_tf._backend import backend, ops
 from adam_hp_tf._pipeline import Pipeline
-from adam_hp_tf._slots import Slots
+from adam_hp_tf._slots import Arrays, Slots
 
 FORMAT = 1
 WEIGHTS_ALONE = (
@@ -52,7 +52,7 @@ def restore_slots(optimizer: Pipeline, saved: Saved) -> None:
     slots, weights = optimizer.slots, _read_header(optimizer, saved)["weights"]
     assert slots is not None
     seen = np.zeros(slots.state.gradients_seen.shape, int)
-    arrays = {}
+    arrays: Arrays = {}
     if weights:
         sources = _match(weights, _describe(slots))
         kinds = {key.rpartition("_")[0] for key in saved} - {""}

@@ -110,7 +110,7 @@ class AdamHP(Pipeline):
             "skip_nonfinite": skip_nonfinite,
         }
         # State that was loaded before `build` waits here for its variables.
-        vars(self)["_waiting"] = {}
+        self._waiting: dict[str, np.ndarray] = {}
 
     def build(self, variables: Sequence[Any]) -> None:
         super().build(variables)
@@ -135,7 +135,7 @@ class AdamHP(Pipeline):
         saved = {key: np.asarray(store[key]) for key in list(store.keys())}
         if "header" in saved:
             _saving.restore(self, saved)
-            vars(self)["_waiting"] = {} if self.built else saved
+            self._waiting = {} if self.built else saved
         elif saved:
             warnings.warn(
                 "The file holds the state of another optimizer, which AdamHP cannot use. "

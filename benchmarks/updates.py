@@ -59,7 +59,7 @@ def on_tensorflow(
     if mode == "eager":
         return apply
     step = (lambda: strategy.run(apply)) if mode == "mirrored" else apply
-    return tf.function(step, jit_compile=mode == "xla", autograph=False).get_concrete_function()
+    return tf.function(step, jit_compile=mode == "xla", autograph=False)
 
 
 def donating(step: Callable[..., Any], state: Any, shapes: Shapes) -> Update:

@@ -68,7 +68,8 @@ class RunFolder:
 
     def save(self, model: keras.Model, progress: dict[str, Any]) -> None:
         variables, optimizer = _state_of(model)
-        optimizer.save_own_variables(own := {})
+        own: dict[str, Any] = {}
+        optimizer.save_own_variables(own)
         arrays = {f"optimizer/{key}": value for key, value in own.items()}
         arrays |= {f"model/{i}": keras.ops.convert_to_numpy(x) for i, x in enumerate(variables)}
         sizes = {

@@ -27,7 +27,7 @@ def run(folder: Path, seeds: int = 100, decades: int = 4) -> None:
         lambda: {"small_beta_2": study.small_beta_2(horizons, seeds)},
         lambda: {"plain_adam_wins": study.plain_adam_wins(horizons, seeds)},
     ]
-    result = {
+    result: dict[str, Any] = {
         "horizons": horizons,
         "seeds": seeds,
         "initial_gradient_sq": study.initial_gradient_sq(),

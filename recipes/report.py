@@ -11,7 +11,7 @@ from .folder import RunFolder, replacing
 
 # A title, the scale of the vertical axis, and the tags to draw.
 PANELS = [
-    ("Loss", "log", ["loss", "val_loss"]),
+    ("Loss", "linear", ["loss", "val_loss"]),
     ("Validation accuracy", "linear", ["val_accuracy"]),
     ("‖∇f(x_s)‖", "linear", ["gradient/norm", "gradient/stochastic_norm"]),
     ("b_s", "log", ["b/max", "b/mean", "b/min"]),

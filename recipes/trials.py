@@ -33,7 +33,7 @@ def sweep(config: Config, optimizers: list[str], count: int) -> None:
         write_json(folder / "settings.json", settings)
     planned = plan(optimizers, count, config.steps)
     bar = keras.utils.Progbar(len(planned), verbose=int(devices.is_chief), unit_name="trial")
-    trials = []
+    trials: list[Trial] = []
     for trial in planned:
         bar.update(len(trials))
         trials.append(run(config, trial, data, devices))

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from twin import Twin
 
 from adam_hp_tf import AdamHP, ConvergenceMonitor
-from adam_hp_tf.monitor.callback import next_look
+from adam_hp_tf.monitor.clock import next_look
 
 X, Y = regression()
 BATCHES = np.split(np.arange(32), 4)
@@ -80,9 +80,9 @@ def test_the_event_file_matches_the_closed_form(tmp_path, options):
         "layers/line/b": lambda s: rows[s]["b"].mean(),
         "layers/line/momentum_ratio": lambda s: ratio(rows, s).mean(),
     }
-    for name in ["min", "mean", "max"]:
-        expected[f"b/{name}"] = lambda s, f=getattr(np, name): f(rows[s]["b"])
-        expected[f"momentum_ratio/{name}"] = lambda s, f=getattr(np, name): f(ratio(rows, s))
+    for name, reduce in {"min": np.min, "mean": np.mean, "max": np.max}.items():
+        expected[f"b/{name}"] = lambda s, f=reduce: f(rows[s]["b"])
+        expected[f"momentum_ratio/{name}"] = lambda s, f=reduce: f(ratio(rows, s))
     for tag, function in expected.items():
         assert curve(events, tag) == approx({s: function(s) for s in range(1, 13)}), tag
         assert dict(monitor.history[tag]) == approx(curve(events, tag))
@@ -326,6 +326,12 @@ def test_events_are_on_disk_as_soon_as_they_are_logged(tmp_path):
     )
     fit(linear(AdamHP(11)), callbacks=[exact(tmp_path), reader])
     assert seen == [1, 2, 3, 4]
+
+
+def test_no_ratio_is_logged_after_a_step_size_of_zero(tmp_path):
+    from_zero = keras.optimizers.schedules.PolynomialDecay(0.0, 4, 0.1)
+    fit(linear(AdamHP(11, learning_rate=from_zero)), callbacks=[monitor := exact(tmp_path, None)])
+    assert [s for s, _ in monitor.history["momentum_ratio/max"]] == [1, 3, 4]
 
 
 def test_the_default_is_dense_at_first_and_then_thin():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from keras import ops, tree
+from keras import Variable, ops, tree
 
 from adam_hp_tf._backend.single_replica import *  # noqa: F403
 
@@ -14,6 +14,7 @@ private_randomness = contextlib.nullcontext
 
 
 def to_dense(x: Any, dtype: str) -> jax.Array:
+    x = x.value if isinstance(x, Variable) else x
     return x if isinstance(x, jax.Array) else ops.convert_to_tensor(x, dtype, sparse=False)
 
 

@@ -57,8 +57,8 @@ def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading
     for k, (pack, at, m, v) in enumerate(packs):
         earlier = None
         if before:
-            scalars = before.step_size, 1 / (step - before.step)
-            earlier = before.b[k], *(backend.to_dense(x, pack.dtype) for x in scalars)
+            numbers = before.step_size, 1 / (step - before.step)
+            earlier = before.b[k], *(backend.to_dense(x, pack.dtype) for x in numbers)
         rows.append([_summarize(pack, x) for x in _quantities(at, m, v, earlier)])
     b, ratio, length = zip(*rows, strict=True)
 
@@ -71,7 +71,10 @@ def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading
     moving = {layer for layer, x in zip(layers, longest, strict=True) if x > 0}
     scalars = {"update/step_size": float(at.step_size), "update/max": float(longest.max())}
     reading = Reading(scalars, {}, float(at.epsilon), {}, moving)
-    for name, summaries in [("b", b), ("momentum_ratio", ratio)]:
+    quantities = {"b": b, "momentum_ratio": ratio}
+    if before and before.step_size == 0:  # as after a warm-up from zero
+        del quantities["momentum_ratio"]
+    for name, summaries in quantities.items():
         least, total, most, sample = map(np.concatenate, zip(*summaries, strict=True))
         means = {k: x / layer_sizes[k] for k, x in sum_by_layer(layers, total).items()}
         scalars[f"{name}/min"], scalars[f"{name}/max"] = float(least.min()), float(most.max())
@@ -95,8 +98,8 @@ def _packs(optimizer: AdamHP, step: int) -> list[tuple[Pack, rule.Coefficients, 
         for dtype in set(slots.dtypes)
     }
     return [
-        (pack, at[pack.dtype], *(backend.to_dense(x.value, pack.dtype) for x in moments[:2]))
-        for pack, moments in zip(slots.packs, slots.state.moments, strict=True)
+        (pack, at[pack.dtype], backend.to_dense(m, pack.dtype), backend.to_dense(v, pack.dtype))
+        for pack, (m, v, *_) in zip(slots.packs, slots.state.moments, strict=True)
     ]
 
 

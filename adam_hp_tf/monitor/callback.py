@@ -1,4 +1,4 @@
-"""ConvergenceMonitor: when to look, and at what."""
+"""ConvergenceMonitor: its arguments, and what it does in each of Keras's hooks."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from adam_hp_tf import _arguments as check
 from adam_hp_tf import _pipeline
 from adam_hp_tf._backend import backend
 from adam_hp_tf.monitor import adaptivity, findings
+from adam_hp_tf.monitor.clock import Clock
 from adam_hp_tf.monitor.estimators import Gradients
 from adam_hp_tf.monitor.events import Curves, Folder
 from adam_hp_tf.monitor.probe import Probe
@@ -69,8 +70,11 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         if data is not None:
             self._probe = Probe(sampler_for(data, batch_size, count is None), count, loss_fn)
         self._recorder = Recorder(None, 0)
-        self._watched: Any = None
-        self._done = 0
+        self._optimizer: Any = None  # as the model has it, perhaps in a LossScaleOptimizer
+        self._ended_at: tuple[Any, int] | None = None
+        self._clock: Clock | None = None
+        self._before: Before | None = None
+        self._length_is_known = self._saw_nonfinite_loss = False
 
     @property
     def history(self) -> Curves:
@@ -83,51 +87,43 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         return self._recorder.findings
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._outer = self._choose_optimizer()
-        self._is_open = False
+        self._choose_optimizer()  # so that what is missing is told before any training
+        self._clock = self._before = None
+        self._length_is_known = self._saw_nonfinite_loss = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self._is_open:
-            self._open()
-            params = self.params or {}
-            if params.get("steps") and params.get("epochs"):
-                batches = (params["epochs"] - epoch) * params["steps"]
-                self._check_length(self._done + batches // self._accumulation)
-                self._length_is_known = True
+        params = self.params or {}
+        if params.get("steps") and params.get("epochs") and not self._length_is_known:
+            clock, batches = self._running_clock(), (params["epochs"] - epoch) * params["steps"]
+            self._check_length(clock.done + 1, clock.done + batches // clock.batches_per_update)
+            self._length_is_known = True
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if not self._is_open:
-            self._open()
-        # Reading the counter makes a device wait, so it is read only when a look may be due.
-        self._unread_batches += self._batches_per_call
-        if (
-            self._before
-            or self._done + math.ceil(self._unread_batches / self._accumulation) < self._due
-        ):
-            return
-        self._read_counter()
-        self._unread_batches = self._batches_per_call
-        if self._done + math.ceil(self._batches_per_call / self._accumulation) >= self._due:
-            self._before = self._look_before()
+        clock = self._running_clock()
+        if not self._before and clock.begin_call():
+            self._before = self._look_before(clock.done + 1)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        loss = (logs or {}).get("loss")
-        is_broken = isinstance(loss, float) and not math.isfinite(loss)
-        if is_broken and not self._has_seen_broken_loss:
-            self._has_seen_broken_loss, self._due = True, 0
-        if self._before:
-            self._read_counter()
-            if self._done >= self._before.step:
-                self._look_after(self._before)
-                self._before, self._due = None, next_look(self._done, self.every)
+        clock, loss = self._running_clock(), (logs or {}).get("loss")
+        if self._before and clock.read() >= self._before.step:
+            self._look_after(self._before, clock.done)
+            self._before = None
+            clock.move_on()
+        elif isinstance(loss, float) and not (math.isfinite(loss) or self._saw_nonfinite_loss):
+            self._saw_nonfinite_loss, clock.due = True, 0  # look at the very next update
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._is_open:
-            self._read_counter()
+        if self._clock:
+            done = self._clock.read()
             if not (self._length_is_known or getattr(self.model, "stop_training", False)):
-                self._check_length(self._done)
-        self._before = None
+                self._check_length(done, done)
+            self._ended_at = self._watched, done
+        self._clock = self._before = None
         self._recorder.events.close()
+
+    @property
+    def _watched(self) -> Any:
+        return getattr(self._optimizer, "inner_optimizer", self._optimizer)
 
     def _choose_optimizer(self) -> keras.optimizers.Optimizer:
         model = self.model
@@ -150,55 +146,42 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             )
         return optimizer
 
-    def _open(self) -> None:
-        """Runs after every `on_train_begin`, in which a callback may restore a backup."""
-        optimizer = getattr(self._outer, "inner_optimizer", self._outer)
-        done = _pipeline.updates_of(optimizer)
-        if optimizer is not self._watched or done != self._done:
-            self._recorder = Recorder(self.log_dir if backend.is_chief(self.model) else None, done)
-        self._recorder.open(done)
-        self._watched, self._done, self._due = optimizer, done, next_look(done, self.every)
-        self._accumulation = optimizer.gradient_accumulation_steps or 1
-        self._batches_per_call = getattr(self.model, "steps_per_execution", 1)
-        self._unread_batches = 0
-        self._before: Before | None = None
-        self._is_open, self._length_is_known, self._has_seen_broken_loss = True, False, False
+    def _running_clock(self) -> Clock:
+        """Starts after every `on_train_begin`, in which a callback may restore a backup."""
+        if self._clock is None:
+            self._optimizer = self._choose_optimizer()
+            per_call = getattr(self.model, "steps_per_execution", 1)
+            per_update = self._watched.gradient_accumulation_steps or 1
+            self._clock = clock = Clock(self._read_counter, self.every, per_call, per_update)
+            if self._ended_at != (self._watched, clock.done):
+                folder = self.log_dir if backend.is_chief(self.model) else None
+                self._recorder = Recorder(folder, clock.done)
+            self._recorder.open(clock.done)
+        return self._clock
 
-    def _read_counter(self) -> None:
+    def _read_counter(self) -> int:
         _ = self.model  # on JAX, this brings the variables up to date
-        self._done, self._unread_batches = _pipeline.updates_of(self._watched), 0
+        return _pipeline.updates_of(self._watched)
 
-    def _look_before(self) -> Before:
-        step, gradients = self._done + 1, None
+    def _look_before(self, step: int) -> Before:
+        gradients = None
         if self._probe:
-            gradients = self._probe.measure(self.model, self._outer, step)
+            gradients = self._probe.measure(self.model, self._optimizer, step)
             # At once, since the update may be skipped, or spread the fault to every layer.
             self._recorder.check_finite(step, gradients, self.model.name)
         is_ours = isinstance(self._watched, AdamHP)
         return Before(step, gradients, adaptivity.snapshot(self._watched) if is_ours else None)
 
-    def _look_after(self, before: Before) -> None:
+    def _look_after(self, before: Before, step: int) -> None:
         name = self.model.name
         if before.gradients:
             watched = before.gradients.restricted_to(_pipeline.variables_of(self._watched))
             self._recorder.add_gradients(before.step, watched, name)
         if isinstance(self._watched, AdamHP):
-            self._recorder.add_reading(
-                self._done, adaptivity.read(self._watched, before.snapshot, name)
-            )
-            if self._done > self._watched.horizon:
-                self._check_length(self._done)
+            self._recorder.add_reading(step, adaptivity.read(self._watched, before.snapshot, name))
+            if step > self._watched.horizon:
+                self._check_length(step, step)
 
-    def _check_length(self, updates: int) -> None:
+    def _check_length(self, step: int, updates: int) -> None:
         if isinstance(self._watched, AdamHP):
-            self._recorder.report(self._done + 1, findings.in_length(self._watched, updates))
-
-
-def next_look(done: int, every: int | None) -> int:
-    """The first update after `done` to log. By default, 22 of the first 300 and 38 of 10,000."""
-    if every:
-        return (done // every + 1) * every
-    step = 1
-    while step <= done:
-        step += min(math.ceil(step / 4), 1000)
-    return step
+            self._recorder.report(step, findings.in_length(self._watched, updates))

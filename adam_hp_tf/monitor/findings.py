@@ -44,25 +44,21 @@ def in_length(optimizer: AdamHP, updates: int) -> Found:
     matters = optimizer.schedule == "cosine" or math.isclose(optimizer.beta_2, 1 - 1 / horizon)
     if matters and not horizon / 2 < updates < 2 * horizon:
         unless = " If more calls of `fit` follow, all is well." if updates < horizon else ""
-        yield (
-            "horizon_mismatch",
-            (
-                f"The run reaches {updates:,} updates, but the horizon is {horizon:,}, so β₂ and η "
-                f"suit another length. Set `horizon` to the number of updates.{unless}"
-            ),
+        message = (
+            f"The run reaches {updates:,} updates, but the horizon is {horizon:,}, so β₂ and η "
+            f"suit another length. Set `horizon` to the number of updates.{unless}"
         )
+        yield "horizon_mismatch", message
 
 
 def in_nonfinite(by_layer: dict[str, float]) -> Found:
     if layers := [layer for layer, x in by_layer.items() if not math.isfinite(x)]:
         # The gradient flows backwards, so the last layer is the nearest to the cause.
-        yield (
-            "gradient_not_finite",
-            (
-                f"The gradient is not finite in {_named(layers[::-1])}. Look there for a logarithm, "
-                "root or division at zero, check the data for NaN, or lower `c0`."
-            ),
+        message = (
+            f"The gradient is not finite in {_named(layers[::-1])}. Look there for a logarithm, "
+            "root or division at zero, check the data for NaN, or lower `c0`."
         )
+        yield "gradient_not_finite", message
 
 
 class GradientWatch:
@@ -78,37 +74,32 @@ class GradientWatch:
             return
         self.first_norm = self.first_norm or norm
         if norm > GROWTH * self.first_norm:
-            yield (
-                "gradient_growing",
-                (
-                    f"The gradient's norm has grown from {self.first_norm:.3g} to {norm:.3g}, most of "
-                    f"it in {_named([max(layer_sq, key=layer_sq.__getitem__)])}. Lower `c0` or the "
-                    "learning rate, or add a warm-up or normalisation."
-                ),
+            message = (
+                f"The gradient's norm has grown from {self.first_norm:.3g} to {norm:.3g}, most of "
+                f"it in {_named([max(layer_sq, key=layer_sq.__getitem__)])}. Lower `c0` or the "
+                "learning rate, or add a warm-up or normalisation."
             )
+            yield "gradient_growing", message
         if (
             silent := self.silent.add(k for k, x in layer_sq.items() if x == 0)
         ) and step >= SETTLED:
-            yield (
-                "no_gradient",
-                (
-                    f"No gradient reaches {_named(silent)}. Look for dead ReLUs, a `stop_gradient`, or "
-                    "an output that the loss does not use. If that is meant, freeze the layer."
-                ),
+            message = (
+                f"No gradient reaches {_named(silent)}. Look for dead ReLUs, a `stop_gradient`, or "
+                "an output that the loss does not use. If that is meant, freeze the layer."
             )
+            yield "no_gradient", message
         if "noise/variance" in scalars:
             self.recent.append((scalars["noise/variance"], scalars["gradient/norm_sq"]))
         if len(self.recent) == self.recent.maxlen:
             variance, norm_sq = (sum(x) / len(x) for x in zip(*self.recent, strict=True))
             if variance > NOISE * max(norm_sq, 0):
-                yield (
-                    "noise_dominates",
-                    (
-                        f"Noise dominates the gradient of the whole model: its variance is "
-                        f"{variance:.3g} and ‖∇f‖² about {max(norm_sq, 0):.3g}. That is usual late "
-                        "in a run. A larger batch or a falling schedule would lower the loss further."
-                    ),
+                message = (
+                    f"Noise dominates the gradient of the whole model: its variance is "
+                    f"{variance:.3g} and ‖∇f‖² about {max(norm_sq, 0):.3g}. That is usual with "
+                    "small batches, or late in a run. A larger batch or a falling schedule may "
+                    "lower the loss further."
                 )
+                yield "noise_dominates", message
 
 
 class DenominatorWatch:
@@ -121,13 +112,12 @@ class DenominatorWatch:
         small = (k for k, b in reading.layer_b.items() if b < 2 * reading.epsilon)
         drowned = self.drowned.add(k for k in small if k in reading.moving_layers)
         if drowned and step >= SETTLED:
-            yield (
-                "epsilon_dominates",
-                (
-                    f"ε = {reading.epsilon:.3g} makes up most of b in {_named(drowned)}, so steps there "
-                    "are short and do not adapt. Lower `epsilon_0`, or find why the gradient vanishes."
-                ),
+            message = (
+                f"ε = {reading.epsilon:.3g} makes up most of b in {_named(drowned)}, so steps "
+                "there are short and do not adapt. Lower `epsilon_0`, or find why the gradient "
+                "vanishes."
             )
+            yield "epsilon_dominates", message
         self.recent.append((step, reading))
         if len(self.recent) == 3 and self.recent[0][0] >= SETTLED:
             yield from self._spike()
@@ -142,15 +132,13 @@ class DenominatorWatch:
         }
         layer = max(jumps, key=jumps.__getitem__, default=None)
         if layer is not None and jumps[layer] > SPIKE * math.sqrt(end / start):
-            yield (
-                "spike",
-                (
-                    f"A spike in the gradient between updates {start + 1} and {end} raised b "
-                    f"{jumps[layer]:,.0f}-fold in {_named([layer])}. β₂ = 1 − 1/T remembers it, so "
-                    "steps there stay short for the rest of the run. Set `global_clipnorm`, or look "
-                    "for a bad batch."
-                ),
+            message = (
+                f"A spike in the gradient between updates {start + 1} and {end} raised b "
+                f"{jumps[layer]:,.0f}-fold in {_named([layer])}. β₂ = 1 − 1/T remembers it, so "
+                "steps there stay short for the rest of the run. Set `global_clipnorm`, or look "
+                "for a bad batch."
             )
+            yield "spike", message
 
 
 def _named(layers: list[str]) -> str:

@@ -47,6 +47,8 @@ class Probe:
         watched = (
             _pipeline.variables_of(optimizer) if optimizer.built else model.trainable_variables
         )
+        if not all(isinstance(x, keras.Variable) for x in watched):
+            raise ValueError("The probe needs Keras variables. To do without it, pass `data=None`.")
         watched = [x for x in watched if x.trainable and not x.overwrite_with_gradient]
         known = set(map(id, watched))
         others = [x for x in model.variables if id(x) not in known]
@@ -54,7 +56,7 @@ class Probe:
 
         weights = [x.value for x in watched]
         means = [ops.zeros(x.shape, working_dtype(x.dtype)) for x in watched]
-        state = [backend.to_dense(x.value, x.dtype) for x in others]
+        state = [backend.to_dense(x, x.dtype) for x in others]
         sizes, spread = [], np.zeros(len(watched))
         while batch is not None:
             sizes.append(next(x.shape[0] for x in keras.tree.flatten(batch) if x is not None))

@@ -78,7 +78,7 @@ def _resized(pixels: np.ndarray, size: int | None) -> np.ndarray:
     if size is None:
         return pixels
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    return np.atleast_3d(image.resize((size, size)))
+    return np.atleast_3d(np.asarray(image.resize((size, size))))
 
 
 def _digits(config: Config) -> tuple[Iterator[Example], list[str]]:

@@ -48,7 +48,7 @@ class CausalAttention(layers.Layer):
     """Attention over joined queries, keys and values, with rotary positions."""
 
     def call(self, joined: Any) -> Any:
-        batch, length, heads = *ops.shape(joined)[:2], joined.shape[-1] // (3 * HEAD_SIZE)
+        (batch, length, _), heads = ops.shape(joined), joined.shape[-1] // (3 * HEAD_SIZE)
         joined = ops.reshape(joined, (batch, length, 3 * heads, HEAD_SIZE))
         query, key, value = ops.split(ops.transpose(joined, (0, 2, 1, 3)), 3, axis=1)
         positions = ops.arange(length, dtype="float32")[:, None]

@@ -1,0 +1,1 @@
+workspace(name = "adam_hp_tf")
