@@ -192,5 +192,7 @@ def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
         name: checks[name](name, value)
         for name, value in options.items()
         # A variable stays one, so that a callback can schedule the weight decay.
-        if name in checks and value is not None and not hasattr(value, "assign")
+        if name in checks
+        and value is not None
+        and not (name == "weight_decay" and hasattr(value, "assign"))
     }

@@ -101,8 +101,7 @@ def coefficients(constants: Constants, eta: Tensor, s: Tensor) -> Coefficients:
 
 def clamp(g: Tensor, limit: float) -> Tensor:
     """Holds finite values within ±limit. Infinity and NaN both give NaN, so that they show."""
-    bound = ops.ones_like(g) * limit
-    return ops.where(g > bound, bound, ops.where(g < -bound, -bound, g)) + (g - g)
+    return ops.clip(g, -limit, limit) + (g - g)
 
 
 def next_moments(
@@ -122,11 +121,10 @@ def next_moments(
 def denominator(at: Coefficients, m: Tensor, v: Tensor) -> Tensor:
     """b_s, equation (3).
 
-    The lower limit changes nothing in exact arithmetic. It keeps the step within the
+    The maximum changes nothing in exact arithmetic. It keeps the step within the
     paper's bound where g² has underflowed and g has not.
     """
-    root, least = ops.sqrt(v), ops.abs(m) * at.least_root_v_over_m
-    return ops.where(root < least, least, root) + at.epsilon
+    return ops.maximum(ops.sqrt(v), ops.abs(m) * at.least_root_v_over_m) + at.epsilon
 
 
 def step(at: Coefficients, m: Tensor, b: Tensor) -> Tensor:

@@ -110,8 +110,9 @@ def build_model(config: Config, data: Any, replicas: int = 1) -> keras.Model:
     if config.recipe == "transformer":
         return models.transformer(data.labels, config.depth, config.width, config.dropout)
     classes = len(data.labels)
+    synchronized = replicas > 1 and keras.backend.backend() == "tensorflow"  # JAX always is
     return models.resnet(
-        data.shape, classes, config.depth, config.width, config.pool_stem, replicas > 1
+        data.shape, classes, config.depth, config.width, config.pool_stem, synchronized
     )
 
 

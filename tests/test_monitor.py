@@ -317,6 +317,14 @@ def test_several_fits_and_a_resume_make_one_curve(tmp_path):
     assert [finding.kind for finding in resumed.findings].count("horizon_mismatch") == 1
 
 
+def test_the_first_ratio_after_loading_weights(tmp_path):
+    fit(linear(AdamHP(12, 1))).save_weights(tmp_path / "model.weights.h5")
+    (model := linear(AdamHP(12, 1))).load_weights(tmp_path / "model.weights.h5")
+    fit(model, callbacks=[monitor := exact(tmp_path, None)])
+    expected = ratio(truth(2, horizon=12, c0=1), 5).mean()
+    assert monitor.history["momentum_ratio/mean"][0] == (5, approx(expected))
+
+
 def test_events_are_on_disk_as_soon_as_they_are_logged(tmp_path):
     seen = []
     reader = keras.callbacks.LambdaCallback(

@@ -181,6 +181,15 @@ def test_options_that_are_reassigned_take_effect():
     assert value(x) == 0.5
 
 
+def test_a_weight_decay_that_is_a_variable_can_be_scheduled():
+    x, decay = keras.Variable([1.0]), keras.Variable(1.0)
+    optimizer = AdamHP(100, learning_rate=0.5, weight_decay=decay)
+    for setting in [1.0, 0.5]:
+        decay.assign(setting)
+        apply(optimizer, [[0.0]], [x])
+    assert value(x) == 0.5 * 0.75
+
+
 def test_a_constraint_that_xla_cannot_compile_still_applies():
     x = keras.Variable([0.0, 0.0])
     x.constraint = lambda w: keras.ops.convert_to_tensor(np.sort(keras.ops.convert_to_numpy(w)))

@@ -28,7 +28,8 @@ backend: Any = importlib.import_module(f"{__name__}.on_{keras.backend.backend()}
 
 # `keras.ops`, but for the functions that round float64 to float32 on JAX or PyTorch.
 _NARROWING = """
-    abs concatenate expm1 maximum minimum ones_like reshape sign sin sqrt stack sum where zeros_like
+    abs clip concatenate expm1 maximum minimum ones_like reshape sign sin sqrt
+    stack sum where zeros_like
 """
 ops: Any = types.SimpleNamespace(
     **vars(keras.ops) | {name: getattr(backend.native, name) for name in _NARROWING.split()}

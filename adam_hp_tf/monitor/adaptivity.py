@@ -45,10 +45,11 @@ class Reading:
 
 def snapshot(optimizer: AdamHP) -> Snapshot | None:
     """None before the first update, since b_0 = 0."""
-    if (step := _pipeline.updates_of(optimizer)) == 0 or not (packs := _packs(optimizer, step)):
+    if (step := _pipeline.updates_of(optimizer)) == 0:
         return None
+    packs = _packs(optimizer, step)  # none if loaded state still waits for `build`
     b = [_b(at, m, v) for _, at, m, v in packs]
-    return Snapshot(step, float(packs[0][1].step_size), b)
+    return Snapshot(step, float(packs[0][1].step_size) if packs else 0.0, b)
 
 
 def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading:
@@ -56,7 +57,7 @@ def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading
     packs, rows = _packs(optimizer, step), []
     for k, (pack, at, m, v) in enumerate(packs):
         earlier = None
-        if before:
+        if before and before.step_size:
             numbers = before.step_size, 1 / (step - before.step)
             earlier = before.b[k], *(backend.to_dense(x, pack.dtype) for x in numbers)
         rows.append([_summarize(pack, x) for x in _quantities(at, m, v, earlier)])
@@ -72,7 +73,7 @@ def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading
     scalars = {"update/step_size": float(at.step_size), "update/max": float(longest.max())}
     reading = Reading(scalars, {}, float(at.epsilon), {}, moving)
     quantities = {"b": b, "momentum_ratio": ratio}
-    if before and before.step_size == 0:  # as after a warm-up from zero
+    if before and not before.step_size:  # undefined, as after a warm-up from zero
         del quantities["momentum_ratio"]
     for name, summaries in quantities.items():
         least, total, most, sample = map(np.concatenate, zip(*summaries, strict=True))

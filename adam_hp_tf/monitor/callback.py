@@ -130,9 +130,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         if model is None:
             raise ValueError("Outside `fit`, call `monitor.set_model(model)` first.")
         optimizer = self._given_optimizer or getattr(model, "optimizer", None)
-        step = getattr(getattr(model, "train_step", None), "__func__", None)
-        is_custom = step is not keras.Model.train_step or not model.compiled
-        missing = []
+        is_custom, missing = _has_custom_step(model), []
         # With a custom step, `model.optimizer` may be a default that nothing uses.
         is_ours = isinstance(getattr(optimizer, "inner_optimizer", optimizer), AdamHP)
         if optimizer is None or (is_custom and not self._given_optimizer and not is_ours):
@@ -153,6 +151,8 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             per_call = getattr(self.model, "steps_per_execution", 1)
             per_update = self._watched.gradient_accumulation_steps or 1
             self._clock = clock = Clock(self._read_counter, self.every, per_call, per_update)
+            if clock.done and not (self._optimizer.built or _has_custom_step(self.model)):
+                self._optimizer.build(self.model.trainable_variables)  # brings in loaded state
             if self._ended_at != (self._watched, clock.done):
                 folder = self.log_dir if backend.is_chief(self.model) else None
                 self._recorder = Recorder(folder, clock.done)
@@ -185,3 +185,8 @@ class ConvergenceMonitor(keras.callbacks.Callback):
     def _check_length(self, step: int, updates: int) -> None:
         if isinstance(self._watched, AdamHP):
             self._recorder.report(step, findings.in_length(self._watched, updates))
+
+
+def _has_custom_step(model: Any) -> bool:
+    step = getattr(getattr(model, "train_step", None), "__func__", None)
+    return step is not keras.Model.train_step or not model.compiled

@@ -42,7 +42,7 @@ def in_length(optimizer: AdamHP, updates: int) -> Found:
     """`updates` is how long the run is, or is going to be."""
     horizon = optimizer.horizon
     matters = optimizer.schedule == "cosine" or math.isclose(optimizer.beta_2, 1 - 1 / horizon)
-    if matters and not horizon / 2 < updates < 2 * horizon:
+    if matters and not horizon / 2 <= updates < 2 * horizon:
         unless = " If more calls of `fit` follow, all is well." if updates < horizon else ""
         message = (
             f"The run reaches {updates:,} updates, but the horizon is {horizon:,}, so β₂ and η "

@@ -1,5 +1,6 @@
 """Text as code points. The last 10% is for validation."""
 
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def _from_file(path: Path, source: str) -> str:
         ) from None
     if "\0" in text:
         raise RecipeError(f"{source} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text
+    return unicodedata.normalize("NFC", text)  # an accent is one character, however it was saved
 
 
 def _from_tfds(config: Config) -> str:

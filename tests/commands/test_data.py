@@ -1,4 +1,5 @@
 import dataclasses
+import unicodedata
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ def load_images(path):
     return images.load(resnet.PRESETS["fashion_mnist"].with_flags(flags))
 
 
-def test_a_byte_order_mark_and_crlf_change_nothing(text_file):
+def test_a_byte_order_mark_crlf_and_split_accents_change_nothing(text_file):
     clean = load_text(text_file)
+    text_file.write_text(unicodedata.normalize("NFD", text_file.read_text("utf-8")), "utf-8")
     text_file.write_bytes(b"\xef\xbb\xbf" + text_file.read_bytes().replace(b"\n", b"\r\n"))
     assert (load_text(text_file).checksum, "🙂" in clean.labels) == (clean.checksum, True)
 
