@@ -191,8 +191,12 @@ def test_a_weight_decay_that_is_a_variable_can_be_scheduled():
 
 
 def test_a_constraint_that_xla_cannot_compile_still_applies():
+    class Sorted(keras.constraints.Constraint):
+        def __call__(self, w):
+            return keras.ops.convert_to_tensor(np.sort(keras.ops.convert_to_numpy(w)))
+
     x = keras.Variable([0.0, 0.0])
-    x.constraint = lambda w: keras.ops.convert_to_tensor(np.sort(keras.ops.convert_to_numpy(w)))
+    x.constraint = Sorted()
     apply(AdamHP(100, learning_rate=1), [[-1.0, 1.0]], [x])
     assert_all_close([x], [[-1, 1]])
 

@@ -87,7 +87,7 @@ def test_the_file_does_not_depend_on_the_packing(tmp_path, monkeypatch):
     assert_all_close(fit(other).weights, fit(model).get_weights())
 
 
-def test_a_file_of_format_1_saved_on_tensorflow_opens():
+def test_a_file_of_format_1_saved_on_tensorflow_with_keras_3_12_opens():
     model = keras.saving.load_model(FIXTURES / "format_1.keras")
     expected = np.load(FIXTURES / "format_1_after_two_more_epochs.npz")
     assert_all_close(fit(model, epochs=2).weights, expected.values())
