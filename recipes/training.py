@@ -1,7 +1,6 @@
 """The trainer that both recipes share."""
 
 import dataclasses
-import functools
 import importlib
 import platform
 import shlex
@@ -10,11 +9,11 @@ from typing import Any
 
 import keras
 
-import adam_hp_tf
-from adam_hp_tf import rule
+from adam_hp_tf import ConvergenceMonitor, __version__
 
 from . import models, report
-from .config import Config, RecipeError
+from .building import build_model, compiled_model
+from .config import Config
 from .data import batches, images, text
 from .devices import Devices, connect
 from .folder import RunFolder, replacing, write_json
@@ -67,86 +66,52 @@ def fit(config: Config, data: batches.Data, devices: Devices) -> tuple[keras.Mod
                 f"{model.count_params():,} parameters, {config.steps:,} updates "
                 f"({progress['step']:,} done), in {folder.path}"
             )
-        size, callbacks = config.batch_size, []
-        if devices.is_chief and config.monitor_every != 0:
-            probed = batches.probing(data, config.seed, size)
-            callbacks.append(
-                adam_hp_tf.ConvergenceMonitor(
-                    folder.monitor_events, probed, every=config.monitor_every
-                )
-            )
         if progress["step"] < config.steps:
-            supervisor = Supervisor(
-                config, folder, devices, batches.validation(data, size), progress
-            )
-            remaining = batches.training(data, config.seed, size, progress["step"], config.steps)
-            with supervisor.watching():
-                model.fit(remaining, shuffle=False, verbose=0, callbacks=[*callbacks, supervisor])
+            go_on(model, config, data, devices, folder, progress)
+    return model, result_of(model, config, data, progress)
+
+
+def go_on(
+    model: keras.Model,
+    config: Config,
+    data: batches.Data,
+    devices: Devices,
+    folder: RunFolder,
+    progress: dict[str, Any],
+) -> None:
+    size = config.batch_size
+    supervisor = Supervisor(config, folder, devices, batches.validation(data, size), progress)
+    callbacks = [supervisor]
+    if devices.is_chief and config.monitor_every != 0:
+        probed, every = batches.probing(data, config.seed, size), config.monitor_every
+        # First, so that a checkpoint counts the events of its own update.
+        callbacks.insert(0, ConvergenceMonitor(folder.monitor_events, probed, every=every))
+    remaining = batches.training(data, config.seed, size, progress["step"], config.steps)
+    with supervisor.watching():
+        model.fit(remaining, shuffle=False, verbose=0, callbacks=callbacks)
+
+
+def result_of(
+    model: keras.Model, config: Config, data: batches.Data, progress: dict[str, Any]
+) -> dict[str, Any]:
     packages = ("keras", keras.backend.backend(), "numpy")
-    return model, {
+    return {
         "steps": config.steps,
         "beta_2": getattr(model.optimizer, "inner_optimizer", model.optimizer).beta_2,
         "parameters": model.count_params(),
         **{name: progress[name] for name in ("val_loss", "val_accuracy", "seconds")},
         "labels": data.labels,
         "config": dataclasses.asdict(config),
-        "versions": {"python": platform.python_version(), "adam-hp-tf": adam_hp_tf.__version__}
+        "versions": {"python": platform.python_version(), "adam-hp-tf": __version__}
         | {name: importlib.import_module(name).__version__ for name in packages},
     }
 
 
 def settings_of(config: Config, data: batches.Data) -> dict[str, Any]:
     """All that decides a run's result."""
-    fields = dataclasses.asdict(config)
-    return {
-        f"--{name}": value for name, value in fields.items() if name not in HARMLESS.split()
-    } | {
+    fields = dataclasses.asdict(config).items()
+    flags = {f"--{name}": value for name, value in fields if name not in HARMLESS.split()}
+    return flags | {
         "the checksum of the data (--data_path or --dataset)": data.checksum,
         "KERAS_BACKEND": keras.backend.backend(),
     }
-
-
-def build_model(config: Config, data: Any, replicas: int = 1) -> keras.Model:
-    if config.recipe == "transformer":
-        return models.transformer(data.labels, config.depth, config.width, config.dropout)
-    classes = len(data.labels)
-    synchronized = replicas > 1 and keras.backend.backend() == "tensorflow"  # JAX always is
-    return models.resnet(
-        data.shape, classes, config.depth, config.width, config.pool_stem, synchronized
-    )
-
-
-def compiled_model(config: Config, data: batches.Data, devices: Devices) -> keras.Model:
-    model, optimizer = build_model(config, data, devices.replicas), build_optimizer(config)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma", "taps"])
-    model.compile(
-        optimizer,
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        # Unlike the loss, a weighted metric leaves the padding out of its mean.
-        weighted_metrics=[
-            keras.metrics.SparseCategoricalCrossentropy("crossentropy", from_logits=True),
-            keras.metrics.SparseCategoricalAccuracy("accuracy"),
-        ],
-    )
-    model.optimizer.build(model.trainable_variables)
-    return model
-
-
-def build_optimizer(config: Config) -> keras.optimizers.Optimizer:
-    if config.optimizer == "adam_hp":
-        names = ("c0", "variant", "schedule", "learning_rate", "weight_decay")
-        try:
-            return adam_hp_tf.AdamHP(config.steps, **{n: getattr(config, n) for n in names})
-        except ValueError as error:
-            reason = str(error).partition(". Received")[0].replace("`horizon`", "`steps`")
-            raise RecipeError(f"--{reason.replace('`', '')}.") from None
-    rate = 1e-3 if config.learning_rate is None else config.learning_rate
-    if config.schedule == "cosine":
-        warmup = round(rule.WARMUP * config.steps)
-        rate = keras.optimizers.schedules.CosineDecay(
-            0.0, config.steps - warmup, alpha=0.01, warmup_target=rate, warmup_steps=warmup
-        )
-    baseline = {"adam": keras.optimizers.Adam, "adamw": keras.optimizers.AdamW}[config.optimizer]
-    if config.weight_decay is not None:
-        baseline = functools.partial(baseline, weight_decay=config.weight_decay)
-    return baseline(rate)

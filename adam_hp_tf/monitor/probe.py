@@ -43,15 +43,7 @@ class Probe:
         if not (model.built or self.loss_fn):
             with keras.StatelessScope():
                 model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-        # Until its first update, an optimizer in a custom step has not been told its variables.
-        watched = (
-            _pipeline.variables_of(optimizer) if optimizer.built else model.trainable_variables
-        )
-        if not all(isinstance(x, keras.Variable) for x in watched):
-            raise ValueError("The probe needs Keras variables. To do without it, pass `data=None`.")
-        watched = [x for x in watched if x.trainable and not x.overwrite_with_gradient]
-        known = set(map(id, watched))
-        others = [x for x in model.variables if id(x) not in known]
+        watched, others = _watched_and_others(model, optimizer)
         add = self._adder(model, watched, others)
 
         weights = [x.value for x in watched]
@@ -82,9 +74,8 @@ class Probe:
                 with keras.StatelessScope(mapping, collect_losses=True) as scope:
                     loss = ops.sum(loss_fn(batch))
                 # The state goes on to the next batch, so that each has its own dropout.
-                return loss * ops.cast(scalars[1], loss.dtype), list(
-                    map(scope.get_current_value, others)
-                )
+                state_after = [scope.get_current_value(x) for x in others]
+                return loss * ops.cast(scalars[1], loss.dtype), state_after
 
             gradients, state_after = backend.gradient(scaled_loss, weights)
             moved, distances = [], []
@@ -115,6 +106,16 @@ def training_loss(model: keras.Model, batch: Any) -> Tensor:
     shards = [sampling.map_leaves(functools.partial(part, i), batch) for i in range(parts)]
     total = sum(_pipeline.loss_in_training(model, shard) for shard in shards)
     return total / parts / backend.loss_share()
+
+
+def _watched_and_others(model: keras.Model, optimizer: Any) -> tuple[list[Any], list[Any]]:
+    # Until its first update, an optimizer in a custom step has not been told its variables.
+    trained = _pipeline.variables_of(optimizer) if optimizer.built else model.trainable_variables
+    if not all(isinstance(x, keras.Variable) for x in trained):
+        raise ValueError("The probe needs Keras variables. To do without it, pass `data=None`.")
+    watched = [x for x in trained if x.trainable and not x.overwrite_with_gradient]
+    known = set(map(id, watched))
+    return watched, [x for x in model.variables if id(x) not in known]
 
 
 def _squared_norms(tensors: list[Tensor]) -> Tensor:
