@@ -35,7 +35,7 @@ class AdamHP(Pipeline):
 
     >>> optimizer = AdamHP(horizon=10_000)
     >>> optimizer.beta_2, round(float(optimizer.learning_rate), 6)
-    (0.9999, 0.0003)
+    (0.9999, 0.001)
 
     Args:
         horizon: T, the number of updates in the run. Training may go on past it.

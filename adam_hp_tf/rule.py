@@ -29,10 +29,10 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    "vanilla": Variant(True, True, default_c0=0.03),  # Algorithm 1
-    "noise_adaptive": Variant(True, False, default_c0=0.01),  # Algorithm 2
-    "v_corrected": Variant(False, True, default_c0=0.03),  # Remark 16
-    "uncorrected": Variant(False, False, default_c0=0.01),  # Remark 16
+    "vanilla": Variant(True, True, default_c0=0.1),  # Algorithm 1
+    "noise_adaptive": Variant(True, False, default_c0=0.03),  # Algorithm 2
+    "v_corrected": Variant(False, True, default_c0=0.1),  # Remark 16
+    "uncorrected": Variant(False, False, default_c0=0.03),  # Remark 16
 }
 
 
