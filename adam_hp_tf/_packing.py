@@ -13,7 +13,7 @@ from typing import Any
 from adam_hp_tf._backend import ops
 from adam_hp_tf.rule import Tensor
 
-LARGEST_PACKED = 4096  # elements; above this, the copy costs more than the loops
+LARGEST_PACKED = 16_384  # elements; above this, the copy costs more than the loops
 MOST_MEMBERS = 128  # XLA's compile time grows faster than a concatenation's length
 
 
