@@ -80,7 +80,7 @@ def parse(usage: str | None, definitions: Mapping[str, Define]) -> dict[str, Any
     for name, define in definitions.items():
         define(name, values)
     if {"--help", "-h", "--helpfull"} & set(sys.argv):
-        print(usage, *values.get_help().strip().splitlines()[1:], sep="\n")
+        sys.stdout.write("\n".join([str(usage), *values.get_help().strip().splitlines()[1:], ""]))
         sys.exit(0)
     try:
         if extra := values(sys.argv)[1:]:

@@ -1,8 +1,8 @@
 """Trains a ResNet with AdamHP, with β₂ = 1 − 1/steps.
 
 Presets:
-  quick          scikit-learn's digits; no download
-  fashion_mnist  Fashion-MNIST from TFDS
+  quick          scikit-learn's digits, no download: about 99%
+  fashion_mnist  Fashion-MNIST from TFDS: about 94%
   cifar10        CIFAR-10 from TFDS with ResNet-20, for a GPU; not measured
 """
 

@@ -1,8 +1,8 @@
 """Trains a causal Transformer on characters with AdamHP, with β₂ = 1 − 1/steps.
 
 Presets:
-  quick            Python's own help text; no download
-  shakespeare      Tiny Shakespeare from TFDS
+  quick            Python's own help text, no download: a loss of about 1.35
+  shakespeare      Tiny Shakespeare from TFDS: a loss of about 1.56
   shakespeare_gpu  the same with a larger model, for a GPU; not measured
 """
 
