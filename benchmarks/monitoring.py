@@ -4,6 +4,7 @@ Two runs of the same length differ by more than the monitor costs. So one run of
 10,000 updates is timed, and with it the part spent inside the monitor's hooks.
 """
 
+import sys
 import tempfile
 import time
 from typing import Any
@@ -53,7 +54,7 @@ def peak_with(name: str, probe_batches: int) -> float:
 
 def main() -> None:
     rows = []
-    for name in MODELS:
+    for name in sys.argv[1:] or MODELS:
         seconds, monitor, parameters = train(name, UPDATES)
         steps = [step for step, _ in monitor.history["gradient/norm"]]
         points = f"{sum(step <= 300 for step in steps)}, {len(steps)}"

@@ -95,7 +95,7 @@ def test_the_event_file_matches_the_closed_form(tmp_path, options):
 
 def test_packed_and_large_variables_are_summed_by_layer(tmp_path):
     model = keras.Sequential(
-        [keras.Input((3,)), layers.Dense(6000, name="a"), layers.Dense(1, name="b")]
+        [keras.Input((3,)), layers.Dense(50_000, name="a"), layers.Dense(1, name="b")]
     )
     model.compile(AdamHP(11), "mse")
     fit(model, callbacks=[monitor := exact(tmp_path, None, every=4)])
@@ -107,7 +107,7 @@ def test_packed_and_large_variables_are_summed_by_layer(tmp_path):
     assert monitor.history["layers/a/b"] == [(4, approx(np.concatenate(b[:2]).mean()))]
     assert monitor.history["layers/b/b"] == [(4, approx(np.concatenate(b[2:]).mean()))]
     assert monitor.history["b/min"] == [(4, approx(np.concatenate(b).min()))]
-    assert events_in(tmp_path).Histograms("b/histogram")[0].histogram_value.num == approx(30_001)
+    assert events_in(tmp_path).Histograms("b/histogram")[0].histogram_value.num == approx(250_001)
     assert "gradient/norm" not in monitor.history
 
 
@@ -345,7 +345,7 @@ def test_no_ratio_is_logged_after_a_step_size_of_zero(tmp_path):
 def test_the_default_is_dense_at_first_and_then_thin():
     steps = {next_look(done, None) for done in range(10_000)}
     assert sum(s <= 300 for s in steps) >= 20
-    assert len(steps) <= 40
+    assert len(steps) <= 30
 
 
 class Jittered(Fixed):

@@ -15,6 +15,7 @@ from adam_hp_tf.optimizer import AdamHP
 from adam_hp_tf.rule import Tensor
 
 HISTOGRAM_SAMPLE = 8192  # evenly spaced coordinates stand for a larger pack
+LARGEST_ON_HOST = 2**17  # elements
 
 
 class Snapshot(NamedTuple):
@@ -58,8 +59,8 @@ def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading
     for k, (pack, at, m, v) in enumerate(packs):
         earlier = None
         if before and before.step_size:
-            numbers = before.step_size, 1 / (step - before.step)
-            earlier = before.b[k], *(backend.to_dense(x, pack.dtype) for x in numbers)
+            root = None if step == before.step + 1 else 1 / (step - before.step)
+            earlier = before.b[k], before.step_size, root
         rows.append([_summarize(pack, x) for x in _quantities(at, m, v, earlier)])
     b, ratio, length = zip(*rows, strict=True)
 
@@ -115,11 +116,13 @@ _b = _on_jax_compiled(rule.denominator)
 @_on_jax_compiled
 def _quantities(at: rule.Coefficients, m: Tensor, v: Tensor, earlier: Any) -> list[Tensor]:
     b = rule.denominator(at, m, v)
-    ratio = ops.zeros_like(b)
-    if earlier:
+    if earlier is None:
+        ratio = ops.zeros_like(b)
+    else:
         earlier_b, earlier_step_size, root = earlier
-        # Over several updates the ratios telescope, so a root gives their geometric mean.
-        ratio = rule.momentum_ratio(at.step_size, b, earlier_step_size, earlier_b) ** root
+        ratio = rule.momentum_ratio(at.step_size, b, earlier_step_size, earlier_b)
+        if root is not None:  # the ratios of several updates telescope: this is their mean
+            ratio = ratio**root
     return [b, ratio, ops.abs(rule.step(at, m, b))]
 
 
@@ -135,8 +138,8 @@ def _sample(flat: Tensor) -> Tensor:
 
 def _summarize(pack: Pack, x: Tensor) -> Summary:
     """A large tensor is reduced on its device. Small ones are cheaper to bring over."""
-    if len(pack.members) == 1:
+    if len(pack.members) == 1 and pack.sizes[0] > LARGEST_ON_HOST:
         return Summary(*(np.float64(ops.convert_to_numpy(y)).reshape(-1) for y in _reduced(x)))
-    flat, starts = np.float64(ops.convert_to_numpy(x)), np.cumsum([0, *pack.sizes[:-1]])
-    least, total, most = (f.reduceat(flat, starts) for f in (np.minimum, np.add, np.maximum))
-    return Summary(least, total, most, _sample(flat))
+    flat, starts = ops.convert_to_numpy(x).ravel(), np.cumsum([0, *pack.sizes[:-1]])
+    reduced = [f.reduceat(flat, starts) for f in (np.minimum, np.add, np.maximum)]
+    return Summary(*(y.astype("float64") for y in [*reduced, _sample(flat)]))

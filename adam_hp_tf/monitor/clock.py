@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 
 def next_look(done: int, every: int | None) -> int:
-    """The first update after `done` to log. By default, 22 of the first 300 and 38 of 10,000."""
+    """The first update after `done` to log. By default, 22 of the first 300 and 28 of 10,000."""
     if every:
         return (done // every + 1) * every
     step = 1
     while step <= done:
-        step += min(math.ceil(step / 4), 1000)
+        step += math.ceil(step / 4) if step < 250 else min(step, 2500)
     return step
 
 
