@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,13 @@ BACKEND = keras.backend.backend()
 
 def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"for {' and '.join(backends)}")
+
+
+@functools.cache  # the collective operations of two strategies in one process would collide
+def mirrored():
+    import tensorflow as tf
+
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def value(x):

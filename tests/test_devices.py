@@ -1,9 +1,7 @@
-import functools
-
 import keras
 import numpy as np
 import pytest
-from support import BACKEND, apply, assert_all_close, fit, mlp, only_on, value
+from support import BACKEND, apply, assert_all_close, fit, mirrored, mlp, only_on, value
 
 from adam_hp_tf import AdamHP
 
@@ -19,11 +17,6 @@ OPTIMIZERS = {
     "accumulated": lambda: AdamHP(20, 0.5, global_clipnorm=1, **TOGETHER),
     "scaled": lambda: keras.optimizers.LossScaleOptimizer(AdamHP(20, 0.5, clipvalue=1, **TOGETHER)),
 }
-
-
-@functools.cache  # the collective operations of two strategies would collide
-def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def compiled_calls_and_bare_assignments(function, *arguments):

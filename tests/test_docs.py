@@ -18,7 +18,7 @@ def examples(page):
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     import tensorflow as tf
 

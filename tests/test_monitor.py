@@ -10,6 +10,7 @@ from support import (
     fit,
     linear,
     linear_gradient,
+    mirrored,
     mlp,
     only_on,
     regression,
@@ -263,7 +264,6 @@ def test_an_overflowing_loss_scale_is_no_finding(tmp_path):
 @pytest.mark.parametrize("fit_in_scope", [False, True])
 def test_f_under_a_strategy(tmp_path, fit_in_scope):
     import tensorflow as tf
-    from test_devices import mirrored
 
     def make():
         with mirrored().scope():

@@ -56,7 +56,8 @@ class Probe:
             scalars = ops.convert_to_tensor([share, scale], "float32")
             means, state, distances, norms = add(weights, state, means, batch, scalars)
             # Welford's sum, which needs no stored gradients and does not cancel.
-            spread += sizes[-1] * (1 - share) * ops.convert_to_numpy(distances)
+            if share < 1:
+                spread += sizes[-1] * (1 - share) * ops.convert_to_numpy(distances)
             batch = next(batches, None)
         mean_sq = ops.convert_to_numpy(norms).astype("float64")
         return Gradients(watched, mean_sq, spread, sizes, self.sampler.covered)

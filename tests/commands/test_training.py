@@ -11,7 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from support import assert_all_close, assert_same_bits, only_on
+from support import BACKEND, assert_all_close, assert_same_bits, mirrored, only_on
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from recipes import resnet, training, transformer
@@ -186,10 +186,13 @@ def test_two_workers_match_one_device_and_only_the_chief_writes(tiny_resnet, tmp
 @only_on("tensorflow", "jax")
 def test_mirrored_devices_match_one(tiny_transformer, monkeypatch):
     config = dataclasses.replace(tiny_transformer, dropout=0, steps=12, c0=0.01, monitor_every=0)
-    data, mirrored = training.load_data(config), elsewhere(config, strategy="mirrored")
-    devices = training.connect(mirrored)
+    data, on_two = training.load_data(config), elsewhere(config, strategy="mirrored")
+    if BACKEND == "tensorflow":
+        shared = mirrored()
+        monkeypatch.setattr("tensorflow.distribute.MirroredStrategy", lambda devices: shared)
+    devices = training.connect(on_two)
     assert devices.replicas == 2
-    one, two = training.fit(config, data, Devices()), training.fit(mirrored, data, devices)
+    one, two = training.fit(config, data, Devices()), training.fit(on_two, data, devices)
     assert_all_close(two[0].weights, one[0].get_weights(), atol=1e-4)
     assert two[1]["val_loss"] == pytest.approx(one[1]["val_loss"], 1e-4)
 
