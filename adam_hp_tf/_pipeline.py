@@ -256,6 +256,11 @@ def _is_mixed_float16() -> bool:
     return keras.config.dtype_policy().name == "mixed_float16"
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer itself, or the one inside it if it is a LossScaleOptimizer."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def updates_of(optimizer: keras.optimizers.Optimizer) -> int:
     return int(ops.convert_to_numpy(optimizer.iterations))
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,10 @@ import keras
 import numpy as np
 
 from .config import RecipeError
+
+SETTINGS = "settings.json"
+RESULTS = ("checkpoint.npz", "model.keras", "result.json", "report.png")
+EVENTS = ("training", "monitor")
 
 
 @contextlib.contextmanager
@@ -37,34 +42,43 @@ def read_json(path: Path) -> Any:
         raise RecipeError(f"{path} is damaged: {error}") from None
 
 
-def refuse_changes(path: Path, settings: dict[str, Any]) -> None:
-    """Raises if `settings`, keyed by how a user sets them, differ from those saved at `path`."""
-    saved = read_json(path)
+def claim(folder: Path, command: str, settings: dict[str, Any], is_chief: bool = True) -> None:
+    """Marks a folder as the command's. `settings` are keyed by how a user sets them."""
+    _refuse_overwriting(folder, command, settings)
+    if is_chief:
+        write_json(folder / SETTINGS, {"command": command} | settings)
+
+
+def _refuse_overwriting(folder: Path, command: str, settings: dict[str, Any]) -> None:
+    elsewhere = "Give another --output_dir."
+    if not (folder / SETTINGS).exists():
+        if taken := [name for name in (*RESULTS, *EVENTS) if (folder / name).exists()]:
+            raise RecipeError(f"{folder} has a {taken[0]} that is not a run's. {elsewhere}")
+        return
+    saved = read_json(folder / SETTINGS)
+    if not isinstance(saved, dict) or saved.get("command") != command:
+        raise RecipeError(f"{folder} has a {SETTINGS} that is not from `{command}`. {elsewhere}")
     changes = [
         f"{k} was {saved[k]} and is now {v}" for k, v in settings.items() if saved.get(k, v) != v
     ]
-    if changes:
+    # Until something is saved, a run may start over with other settings.
+    results = [*(folder / name for name in RESULTS), *folder.glob(f"*/{SETTINGS}")]
+    if changes and any(path.exists() for path in results):
         raise RecipeError(
-            f"{path.parent} cannot be resumed: {'; '.join(changes)}. "
+            f"{folder} cannot be resumed: {'; '.join(changes)}. "
             "Undo that, or give another --output_dir."
         )
+
+
+def how_to_resume(folder: Path | str | None) -> str:
+    return f"To resume, run it again with {shlex.quote(f'--output_dir={folder}')}"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.settings = path / "settings.json"
         self.checkpoint = path / "checkpoint.npz"
-        self.training_events, self.monitor_events = path / "training", path / "monitor"
-
-    def check(self, settings: dict[str, Any]) -> None:
-        """Refuses a folder in which this run would overwrite something else."""
-        if self.checkpoint.exists():
-            refuse_changes(self.settings, settings)
-        elif not self.settings.exists():
-            ours = ["training", "monitor", "model.keras", "result.json", "report.png"]
-            if taken := [name for name in ours if (self.path / name).exists()]:
-                raise RecipeError(f"--output_dir={self.path} has a {taken[0]} that is not a run's.")
+        self.training_events, self.monitor_events = (path / name for name in EVENTS)
 
     def save(self, model: keras.Model, progress: dict[str, Any]) -> None:
         variables, optimizer = _state_of(model)

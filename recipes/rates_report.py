@@ -12,14 +12,11 @@ from adam_hp_tf.monitor.events import EventLog
 
 from . import rates_study as study
 from . import report
-from .config import RecipeError
-from .folder import read_json, write_json
+from .folder import claim, write_json
 
 
 def run(folder: Path, seeds: int = 100, decades: int = 4) -> None:
-    if (path := folder / "result.json").exists() and "slopes" not in read_json(path):
-        raise RecipeError(f"--output_dir={folder} holds the result of another command.")
-    folder.mkdir(parents=True, exist_ok=True)
+    claim(folder, "adam-hp-rates", {"--seeds": seeds, "--decades": decades})
     horizons = [100 * 10**i for i in range(decades)]
     parts = [
         lambda: study.rates(horizons, seeds),
@@ -39,7 +36,7 @@ def run(folder: Path, seeds: int = 100, decades: int = 4) -> None:
         result |= part()
     bar.update(len(parts))
 
-    write_json(path, result)
+    write_json(folder / "result.json", result)
     write_events(result, folder)
     report.save(draw(result), folder / "report.png")
     print("Slope of the 95% quantile of the mean of ‖∇f‖² against T, on log scales:")

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 import signal
 import sys
 import time
@@ -17,7 +16,7 @@ from adam_hp_tf.monitor.events import EventLog
 from .config import Config, RecipeError
 from .data.batches import Batches
 from .devices import Devices
-from .folder import RunFolder
+from .folder import RunFolder, how_to_resume
 
 
 class Diverged(RecipeError):
@@ -61,8 +60,7 @@ class Supervisor(keras.callbacks.Callback):
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         if self.stop_signal or self.progress["step"] < self.config.steps:
-            flag = shlex.quote(f"--output_dir={self.folder.path}")
-            print(f"\nSaved at update {self.progress['step']}. To resume, run it again with {flag}")
+            print(f"\nSaved at update {self.progress['step']}. {how_to_resume(self.folder.path)}")
             sys.exit(128 + (self.stop_signal or signal.SIGTERM))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 import keras
 
 from adam_hp_tf import ConvergenceMonitor, __version__
+from adam_hp_tf._pipeline import unwrapped
 
 from . import models, report
 from .building import build_model, compiled_model
 from .config import Config
 from .data import batches, images, text
 from .devices import Devices, connect
-from .folder import RunFolder, replacing, write_json
+from .folder import RunFolder, claim, replacing, write_json
 from .supervisor import Supervisor
 
 # These may change on a resume. The data is compared by its checksum, not by where it lies.
@@ -52,15 +53,14 @@ def load_data(config: Config) -> Any:
 
 def fit(config: Config, data: batches.Data, devices: Devices) -> tuple[keras.Model, dict[str, Any]]:
     """Trains from the folder's checkpoint, if it has one, to `config.steps`."""
-    folder, settings = RunFolder(Path(str(config.output_dir))), settings_of(config, data)
-    folder.check(settings)
+    folder = RunFolder(Path(str(config.output_dir)))
     keras.utils.set_random_seed(config.seed)
     keras.config.set_dtype_policy(config.precision)
     with devices.scope():
         model = compiled_model(config, data, devices)
+        claim(folder.path, f"adam-hp-{config.recipe}", settings_of(config, data), devices.is_chief)
         progress = folder.restore(model)
         if devices.is_chief:
-            write_json(folder.settings, settings)
             folder.rewind_events(progress["event_sizes"])
             print(
                 f"{model.count_params():,} parameters, {config.steps:,} updates "
@@ -97,7 +97,7 @@ def result_of(
     packages = ("keras", keras.backend.backend(), "numpy")
     return {
         "steps": config.steps,
-        "beta_2": getattr(model.optimizer, "inner_optimizer", model.optimizer).beta_2,
+        "beta_2": unwrapped(model.optimizer).beta_2,
         "parameters": model.count_params(),
         **{name: progress[name] for name in ("val_loss", "val_accuracy", "seconds")},
         "labels": data.labels,

@@ -16,7 +16,7 @@ from adam_hp_tf.monitor.events import EventLog
 from . import report, training
 from .config import BASELINES, Config
 from .devices import Devices, connect
-from .folder import read_json, refuse_changes, write_json
+from .folder import claim, how_to_resume, read_json, write_json
 from .supervisor import Diverged
 
 # The middle of each grid. Neighbours are a factor of √10 apart.
@@ -26,11 +26,8 @@ Trial = dict[str, Any]
 
 def sweep(config: Config, optimizers: list[str], count: int) -> None:
     devices, data = connect(config), training.load_data(config)
-    folder, settings = Path(str(config.output_dir)), training.settings_of(config, data)
-    if (folder / "settings.json").exists():
-        refuse_changes(folder / "settings.json", settings)
-    if devices.is_chief:
-        write_json(folder / "settings.json", settings)
+    folder = Path(str(config.output_dir))
+    claim(folder, "adam-hp-sweep", training.settings_of(config, data), devices.is_chief)
     planned = plan(optimizers, count, config.steps)
     bar = keras.utils.Progbar(len(planned), verbose=int(devices.is_chief), unit_name="trial")
     trials: list[Trial] = []
@@ -80,8 +77,7 @@ def run(base: Config, trial: Trial, data: Any, devices: Devices) -> Trial:
     except Diverged:
         loss = None
     except SystemExit:
-        flag = shlex.quote(f"--output_dir={base.output_dir}")
-        print(f"\nSaved. To resume, run it again with {flag}")
+        print(f"\nSaved. {how_to_resume(base.output_dir)}")
         raise
     if devices.is_chief:
         events = EventLog(folder)

@@ -123,7 +123,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
 
     @property
     def _watched(self) -> Any:
-        return getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        return _pipeline.unwrapped(self._optimizer)
 
     def _choose_optimizer(self) -> keras.optimizers.Optimizer:
         model = self.model
@@ -132,7 +132,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         optimizer = self._given_optimizer or getattr(model, "optimizer", None)
         is_custom, missing = _has_custom_step(model), []
         # With a custom step, `model.optimizer` may be a default that nothing uses.
-        is_ours = isinstance(getattr(optimizer, "inner_optimizer", optimizer), AdamHP)
+        is_ours = isinstance(_pipeline.unwrapped(optimizer), AdamHP)
         if optimizer is None or (is_custom and not self._given_optimizer and not is_ours):
             missing.append("`optimizer`, the one to watch")
         if is_custom and self._probe and not self._probe.loss_fn:

@@ -147,13 +147,6 @@ def test_a_nonfinite_loss_stops_the_run_and_keeps_the_checkpoint(tiny_resnet, mo
     assert all(np.isfinite(array).all() for array in checkpoint.values())
 
 
-def test_files_of_something_else_are_not_overwritten(tiny_transformer):
-    Path(tiny_transformer.output_dir).mkdir()
-    Path(tiny_transformer.output_dir, "model.keras").write_text("mine")
-    with pytest.raises(RecipeError, match="model.keras that is not a run's"):
-        training.train(tiny_transformer)
-
-
 @only_on("tensorflow")
 def test_two_workers_match_one_device_and_only_the_chief_writes(tiny_resnet, tmp_path):
     config = dataclasses.replace(tiny_resnet, steps=12, c0=0.003, monitor_every=4, eval_every=12)

@@ -1,0 +1,58 @@
+import dataclasses
+import itertools
+from pathlib import Path
+
+import pytest
+from support import only_on
+
+from recipes import folder, training, trials
+from recipes.config import RecipeError
+
+pytestmark = only_on("tensorflow")
+
+
+def rates(config):
+    from recipes import rates_report
+
+    rates_report.run(Path(config.output_dir))
+
+
+COMMANDS = {
+    "adam-hp-transformer": training.train,
+    "adam-hp-sweep": lambda config: trials.sweep(config, ["adam"], 1),
+    "adam-hp-rates": rates,
+}
+
+
+def assert_refused_and_untouched(command, config, message):
+    def files():
+        return {path: path.read_bytes() for path in Path(config.output_dir).iterdir()}
+
+    before = files()
+    with pytest.raises(RecipeError, match=message):
+        COMMANDS[command](config)
+    assert files() == before
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("name", ["model.keras", "result.json", "report.png", "settings.json"])
+def test_another_programs_file_is_kept(command, name, tiny_transformer):
+    Path(tiny_transformer.output_dir).mkdir()
+    Path(tiny_transformer.output_dir, name).write_text('{"slopes": "mine"}')
+    assert_refused_and_untouched(command, tiny_transformer, f"{name} that is not")
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(COMMANDS, 2)))
+def test_another_commands_folder_is_kept(first, second, tiny_transformer):
+    settings = training.settings_of(tiny_transformer, training.load_data(tiny_transformer))
+    folder.claim(Path(tiny_transformer.output_dir), first, settings)
+    assert_refused_and_untouched(second, tiny_transformer, f"not from `{second}`")
+
+
+def test_settings_may_change_only_until_something_is_saved(tiny_transformer):
+    path, command = Path(tiny_transformer.output_dir), "adam-hp-transformer"
+    folder.claim(path, command, {"--seed": 1})
+    folder.claim(path, command, {"--seed": 2})
+    (path / "model.keras").write_text("trained, with its checkpoint deleted")
+    config = dataclasses.replace(tiny_transformer, seed=3)
+    assert_refused_and_untouched(command, config, "--seed was 2 and is now 3")
