@@ -6,7 +6,7 @@ import keras
 
 from adam_hp_tf import rule
 from adam_hp_tf._backend import ops
-from adam_hp_tf.rule import Tensor
+from adam_hp_tf.rule import Tensor, Tensors
 
 
 class Limits(NamedTuple):
@@ -15,17 +15,23 @@ class Limits(NamedTuple):
     global_clipnorm: float | None
 
 
-def clip(limits: Limits, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
+def clip_each(limits: Limits, gradients: Tensors) -> Tensors:
+    """The clipping that needs each variable's gradient apart."""
+    return clip_by_norm(gradients, limits.clipnorm, together=False)
+
+
+def clip_as_one(limits: Limits, gradients: Tensors) -> Tensors:
+    """The clipping that gives the same however the gradients are packed."""
     if limits.clipvalue:
         return {i: rule.clamp(g, limits.clipvalue) for i, g in gradients.items()}
-    if gradients and (limit := limits.clipnorm or limits.global_clipnorm):
-        clipped = clip_by_norm(list(gradients.values()), limit, together=not limits.clipnorm)
-        return dict(zip(gradients, clipped, strict=True))
-    return gradients
+    return clip_by_norm(gradients, limits.global_clipnorm, together=True)
 
 
-def clip_by_norm(gradients: list[Tensor], limit: float, together: bool) -> list[Tensor]:
+def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensors:
     """Shortens each gradient, or all as one vector, to a norm of at most `limit`."""
+    if not (limit and by_key):
+        return by_key
+    gradients = list(by_key.values())
     dtypes = [keras.backend.standardize_dtype(g.dtype) for g in gradients]
     widest = max(dtypes)
 
@@ -46,7 +52,8 @@ def clip_by_norm(gradients: list[Tensor], limit: float, together: bool) -> list[
     squares = ops.cond(
         ops.any(overflows), lambda: squared_norms(scaled(gradients, shrink)), lambda: squares
     )
-    return scaled(shrunk, ops.minimum(limit / ops.sqrt(squares), 1 / shrink))
+    clipped = scaled(shrunk, ops.minimum(limit / ops.sqrt(squares), 1 / shrink))
+    return dict(zip(by_key, clipped, strict=True))
 
 
 def squared_norm(x: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ import keras
 from adam_hp_tf import _packing, _steps, rule
 from adam_hp_tf._backend import backend, ops
 from adam_hp_tf._clipping import Limits
+from adam_hp_tf._plan import Plan, State, dtype_of
 from adam_hp_tf._slots import MOMENTS, Slots, working_dtype
-from adam_hp_tf.rule import Tensor
+from adam_hp_tf.rule import Tensor, Tensors
 
 
 class Pipeline(keras.optimizers.Optimizer):
@@ -120,7 +121,7 @@ class Pipeline(keras.optimizers.Optimizer):
             return
         variables = list(variables)
         for variable in variables:
-            if "complex" in (dtype := _steps.dtype_of(variable)):
+            if "complex" in (dtype := dtype_of(variable)):
                 raise ValueError(
                     f"AdamHP trains real variables only, but `{variable.name}` is {dtype}. "
                     "Keep its real and imaginary parts as two variables."
@@ -134,13 +135,13 @@ class Pipeline(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
         if len(grads) == 0:
             return
-        gradients = self._dense_gradients_by_index(grads, trainable_variables)
+        gradients, positions = self._gradients_by_index(grads, trainable_variables)
         assert self.slots is not None
         gradients = backend.all_reduce(gradients, by_maximum=self.slots.overwritten)
         dtype = max(self.slots.dtypes)
-        eta = backend.to_dense(self._get_current_learning_rate(), dtype)
-        decay = backend.to_dense(0.0 if self.weight_decay is None else self.weight_decay, dtype)
-        self._updater()(gradients, ops.cast(eta, dtype), ops.cast(decay, dtype))
+        rates = self._get_current_learning_rate(), self.weight_decay
+        scalars = [backend.to_dense(x, dtype) for x in rates if x is not None]
+        self._updater()(gradients, positions, *scalars)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Replaces the variables by their averages, once there are any."""
@@ -176,19 +177,20 @@ class Pipeline(keras.optimizers.Optimizer):
         overwritten = {i for i, x in indexed.items() if self._overwrite_variable_with_gradient(x)}
         packs = _packing.arrange(
             {i: tuple(x.shape) for i, x in indexed.items() if i not in overwritten},
-            [working_dtype(_steps.dtype_of(x)) for x in variables],
+            [working_dtype(dtype_of(x)) for x in variables],
             sharded={i for i, x in indexed.items() if backend.is_sharded(x)},
         )
 
         def add_moment(pack: _packing.Pack, name: str) -> keras.Variable:
             if len(pack.members) == 1:
                 return self.add_variable_from_reference(variables[pack.members[0]], name)
-            return self.add_variable(pack.shape, dtype=pack.dtype, name=f"packed_{name}")
+            name = f"pack_from_{pack.members[0]}_{name}"  # `get_state_tree` needs unique paths
+            return self.add_variable(pack.shape, dtype=pack.dtype, name=name)
 
         names = MOMENTS if self.constants.needs_carry else MOMENTS[:2]
         averages = self._model_variables_moving_average if self.use_ema else []
         accumulators = self._accumulated_gradients if self.gradient_accumulation_steps else []
-        state = _steps.State(
+        state = State(
             weights=indexed,
             moments=[tuple(add_moment(pack, name) for name in names) for pack in packs],
             averages={i: a for i, a in enumerate(averages) if a is not None},
@@ -204,38 +206,47 @@ class Pipeline(keras.optimizers.Optimizer):
         decayed = {i for i, x in indexed.items() if self._use_weight_decay(x)}
         return Slots(state, tuple(packs), frozenset(overwritten), frozenset(decayed))
 
-    def _dense_gradients_by_index(self, grads: Sequence[Tensor], variables: Any) -> _steps.Tensors:
+    def _gradients_by_index(
+        self, grads: Sequence[Tensor], variables: Any
+    ) -> tuple[Tensors, Tensors]:
+        """The gradients and the positions, as `_steps` describes them."""
         if variables is None and not self.built:
             raise ValueError("Pass `trainable_variables` to `apply`, or call `build` first.")
         variables = list(self._trainable_variables if variables is None else variables)
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} `grads` for {len(variables)} variables.")
         self.build(variables)
-        self._check_variables_are_known(variables)
-        assert self.slots is not None
-        gradients = {}
+        slots, gradients, positions = self.slots, {}, {}
+        assert slots is not None
         for g, variable in zip(*self._filter_empty_gradients(grads, variables), strict=True):
-            index = self._get_variable_index(variable)
-            gradients[index] = g = backend.to_dense(g, self.slots.dtypes[index])
-            if not backend.has_shape(g, variable.shape):
+            # Keras's lookup also knows a variable by its backend's handle, but is slow.
+            if (index := slots.index_by_id.get(id(variable))) is None:
+                self._check_variables_are_known([variable])
+                index = self._get_variable_index(variable)
+            shape, dtype = slots.shapes[index], slots.dtypes[index]
+            if index in slots.tables and (rows := backend.to_rows(g, shape, dtype)):
+                gradients[index], positions[index] = rows
+                continue
+            gradients[index] = g = backend.to_dense(g, dtype)
+            if not backend.has_shape(g, shape):
                 raise ValueError(
                     f"The gradient of `{variable.name}` has the shape {tuple(g.shape)}, "
-                    f"but the variable has {tuple(variable.shape)}."
+                    f"but the variable has {shape}."
                 )
-        return gradients
+        return gradients, positions
 
     def _updater(self) -> Callable[..., None]:
         """The update for the options as they stand, since Keras lets them be reassigned."""
         slots = self.slots
         assert slots is not None
-        plan = _steps.Plan(
+        plan = Plan(
             constants=self.constants,
             cosine_horizon=self._cosine_horizon,
             packs=slots.packs,
-            packs_take_turns=backend.runs_apart_on_cpu(self._last_eta),
+            takes_turns=slots.is_on_cpu and self.jit_compile is not False,
             dtypes=slots.dtypes,
             overwritten=slots.overwritten,
-            decayed=frozenset() if self.weight_decay is None else slots.decayed,
+            decayed=slots.decayed,
             constraints=tuple(x.constraint for x in slots.state.weights.values()),
             loss_scale=self.loss_scale_factor,
             accumulation_steps=self.gradient_accumulation_steps,

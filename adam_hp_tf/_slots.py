@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from adam_hp_tf._backend import backend, ops
 from adam_hp_tf._packing import Pack
-from adam_hp_tf._steps import Plan, State, dtype_of
+from adam_hp_tf._plan import Plan, State, dtype_of
 
 MOMENTS = ("m", "v", "carry")
+SHORTEST_ROW = 8  # elements; below this, looking a row up costs more than reading its zeros
 Arrays = dict[tuple[str, int], np.ndarray]  # by kind of slot and index of the weight
 
 
@@ -31,6 +33,26 @@ class Slots:
     @functools.cached_property
     def dtypes(self) -> tuple[str, ...]:
         return tuple(working_dtype(dtype_of(x)) for x in self.state.weights.values())
+
+    @functools.cached_property
+    def index_by_id(self) -> dict[int, int]:
+        return {id(x): i for i, x in self.state.weights.items()}
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(x.shape) for x in self.state.weights.values()]
+
+    @functools.cached_property
+    def is_on_cpu(self) -> bool:
+        return backend.xla_runs_on_cpu(self.state.last_eta)
+
+    @functools.cached_property
+    def tables(self) -> frozenset[int]:
+        """The variables whose sparse gradients cost less as rows than made dense."""
+        if self.state.accumulators or not self.is_on_cpu:
+            return frozenset()
+        large = (pack for pack in self.packs if pack.is_large)
+        return frozenset(p.members[0] for p in large if math.prod(p.shape[1:]) >= SHORTEST_ROW)
 
     def can_compile(self) -> bool:
         """Whether XLA serves this device and every constraint, which may be any Python."""

@@ -1,68 +1,35 @@
 """One call of the optimizer as a pure function, which is what XLA compiles.
 
-Variables are named by their index. Gradients arrive dense and summed over replicas.
+Gradients arrive summed over replicas. They are dense, but for a variable with an entry
+in `positions`: that one's has fewer rows, and stands for `gradient[positions]`.
 """
-
-import dataclasses
-import math
-from collections.abc import Callable
-from typing import NamedTuple
-
-import keras
 
 from adam_hp_tf import _clipping, rule
 from adam_hp_tf._backend import ops
-from adam_hp_tf._packing import Pack
-from adam_hp_tf.rule import Tensor
-
-Tensors = dict[int, Tensor]
-
-
-class State(NamedTuple):
-    """Everything that a call may change: as variables, or as their values."""
-
-    weights: Tensors
-    moments: list[tuple[Tensor, ...]]  # for each pack, (m, v) or (m, v, carry)
-    averages: Tensors
-    accumulators: Tensors
-    gradients_seen: Tensor  # for each variable, how many its accumulator holds
-    micro_batches: Tensor  # since the last update
-    updates: Tensor
-    skipped_updates: Tensor
-    last_eta: Tensor  # the scheduled η of the last update
+from adam_hp_tf._descent import descend
+from adam_hp_tf._plan import Plan, State, cast_like, dtype_of, pick
+from adam_hp_tf.rule import Tensor, Tensors
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """Everything that is fixed when a call is traced."""
-
-    constants: rule.Constants
-    cosine_horizon: int | None
-    packs: tuple[Pack, ...]
-    packs_take_turns: bool
-    dtypes: tuple[str, ...]  # of each variable's arithmetic
-    overwritten: frozenset[int]
-    decayed: frozenset[int]
-    constraints: tuple[Callable[[Tensor], Tensor] | None, ...] = dataclasses.field(hash=False)
-    loss_scale: float | None
-    accumulation_steps: int | None
-    skip_nonfinite: bool
-    clipping: _clipping.Limits
-    ema_momentum: float
-    ema_overwrite_frequency: int | None
-
-
-def run(plan: Plan, state: State, gradients: Tensors, eta: Tensor, decay: Tensor) -> State:
+def run(
+    plan: Plan,
+    state: State,
+    gradients: Tensors,
+    positions: Tensors,
+    eta: Tensor,
+    decay: Tensor = None,
+) -> State:
     """Unscales and accumulates, and updates if an update is due."""
+    eta = ops.cast(eta, max(plan.dtypes))
     gradients = unscale(plan, gradients)
     if not plan.accumulation_steps:
-        return update(plan, state, gradients, dict.fromkeys(gradients, True), eta, decay)
+        return update(plan, state, gradients, positions, dict.fromkeys(gradients, True), eta, decay)
 
     state = accumulate(plan, state, gradients)
 
     def update_and_clear() -> State:
         active = {i: state.gradients_seen[i] > 0 for i in state.accumulators}
-        return update(plan, state, state.accumulators, active, eta, decay)._replace(
+        return update(plan, state, state.accumulators, {}, active, eta, decay)._replace(
             accumulators={i: ops.zeros_like(a) for i, a in state.accumulators.items()},
             gradients_seen=ops.zeros_like(state.gradients_seen),
             micro_batches=ops.zeros_like(state.micro_batches),
@@ -73,20 +40,32 @@ def run(plan: Plan, state: State, gradients: Tensors, eta: Tensor, decay: Tensor
 
 
 def update(
-    plan: Plan, state: State, gradients: Tensors, active: Tensors, eta: Tensor, decay: Tensor
+    plan: Plan,
+    state: State,
+    gradients: Tensors,
+    positions: Tensors,
+    active: Tensors,
+    eta: Tensor,
+    decay: Tensor,
 ) -> State:
     """Update s. `active` says which variables move: True, or a boolean tensor."""
     s = state.updates + 1
     if plan.cosine_horizon:
         eta = eta * rule.cosine_factor(plan.cosine_horizon, s, dtype_of(eta))
-    accepted = all_finite(gradients) if plan.skip_nonfinite else True
-    active = {i: flag & accepted for i, flag in active.items()}
     learned = {i: g for i, g in gradients.items() if i not in plan.overwritten}
+    overwriting = {i: g for i, g in gradients.items() if i in plan.overwritten}
+    packed = pack_gradients(plan, _clipping.clip_each(plan.clipping, learned))
+    accepted = (
+        all_finite([*packed.values(), *overwriting.values()]) if plan.skip_nonfinite else True
+    )
+    active = {i: accepted if flag is True else flag & accepted for i, flag in active.items()}
 
-    learned = _clipping.clip(plan.clipping, learned)
-    weights = decay_weights(plan, {i: state.weights[i] for i in learned}, decay * eta)
-    weights, moments = descend(plan, state, weights, learned, active, eta)
-    weights = constrain(plan, state, gradients | weights)
+    packed = _clipping.clip_as_one(plan.clipping, packed)
+    weights = {i: ops.cast(state.weights[i], plan.dtypes[i]) for i in learned}
+    if decay is not None:
+        weights = decay_weights(plan, weights, cast_like(decay, eta) * eta)
+    weights, moments = descend(plan, state, weights, packed, positions, active, eta)
+    weights = constrain(plan, state, overwriting | weights)
     weights, averages = average(plan, state, weights, active)
 
     return state._replace(
@@ -124,58 +103,21 @@ def accumulate(plan: Plan, state: State, gradients: Tensors) -> State:
 
 
 def decay_weights(plan: Plan, weights: Tensors, rate: Tensor) -> Tensors:
-    wide = {i: ops.cast(x, plan.dtypes[i]) for i, x in weights.items()}
-    return {i: x - x * cast_like(rate, x) if i in plan.decayed else x for i, x in wide.items()}
+    return {i: x - x * cast_like(rate, x) if i in plan.decayed else x for i, x in weights.items()}
 
 
-def descend(
-    plan: Plan, state: State, weights: Tensors, gradients: Tensors, active: Tensors, eta: Tensor
-) -> tuple[Tensors, list[tuple[Tensor, ...]]]:
-    """The paper's rule, a pack at a time."""
-    weights, moments = dict(weights), list(state.moments)
-    coefficients = {
-        dtype: rule.coefficients(
-            plan.constants, ops.cast(eta, dtype), ops.cast(state.updates + 1, dtype)
+def pack_gradients(plan: Plan, gradients: Tensors) -> Tensors:
+    """By the number of the pack, for those that have any. Zeros fill the gaps."""
+    return {
+        k: pack.join(
+            [
+                gradients[i] if i in gradients else ops.zeros(shape, pack.dtype)
+                for i, shape in zip(pack.members, pack.shapes, strict=True)
+            ]
         )
-        for dtype in sorted(set(plan.dtypes))
+        for k, pack in enumerate(plan.packs)
+        if any(i in gradients for i in pack.members)
     }
-    turn = None
-    # Last layer first, as backpropagation delivers them.
-    for k, pack in reversed(list(enumerate(plan.packs))):
-        if not any(i in gradients for i in pack.members):
-            continue
-        g, moves = gather(pack, gradients, active)
-        if turn is not None:
-            g = g * cast_like(turn, g)
-        new = rule.next_moments(plan.constants, g, *moments[k])
-        moments[k] = tuple(pick(moves, *pair) for pair in zip(new, moments[k], strict=True))
-        at, (m, v, *_) = coefficients[pack.dtype], moments[k]
-        for i, step in pack.split(rule.step(at, m, rule.denominator(at, m, v))).items():
-            if i in weights:
-                weights[i] = weights[i] - step
-                if plan.packs_take_turns and pack.is_large:
-                    turn = true_after(weights[i])
-    return weights, moments
-
-
-def true_after(x: Tensor) -> Tensor:
-    """Always true, but XLA cannot tell before it has `x`.
-
-    Left free, a CPU does the m and v of all packs and then their x, by when the
-    moments have left the cache. Making each pack wait for the last saves a tenth.
-    """
-    return ~(x[(0,) * len(x.shape)] > math.inf)
-
-
-def gather(pack: Pack, gradients: Tensors, active: Tensors) -> tuple[Tensor, Tensor]:
-    """A pack's gradient, and which of its coordinates move."""
-    shapes = dict(zip(pack.members, pack.shapes, strict=True))
-    parts = [gradients[i] if i in gradients else ops.zeros(shapes[i], pack.dtype) for i in shapes]
-    flags = {i: active.get(i, False) for i in shapes}
-    if all(flag is True for flag in flags.values()):
-        return pack.join(parts), True
-    masks = [ops.broadcast_to(ops.convert_to_tensor(flags[i]), shapes[i]) for i in shapes]
-    return pack.join(parts), pack.join(masks)
 
 
 def constrain(plan: Plan, state: State, weights: Tensors) -> Tensors:
@@ -202,18 +144,5 @@ def average(plan: Plan, state: State, weights: Tensors, active: Tensors) -> tupl
     return weights, averages
 
 
-def all_finite(gradients: Tensors) -> Tensor:
-    return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients.values()]))
-
-
-def pick(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """`ops.where`, at no cost if the condition is known to hold."""
-    return new if condition is True else ops.where(condition, new, old)
-
-
-def dtype_of(x: Tensor) -> str:
-    return keras.backend.standardize_dtype(x.dtype)
-
-
-def cast_like(x: Tensor, model: Tensor) -> Tensor:
-    return x if x.dtype == model.dtype else ops.cast(x, dtype_of(model))
+def all_finite(gradients: list[Tensor]) -> Tensor:
+    return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))

@@ -143,3 +143,12 @@ def test_the_size_of_the_state(horizon, values):
     optimizer.build(model.weights)
     sizes = [int(np.prod(x.shape)) for x in optimizer.variables]
     assert sum(size for size in sizes if size > 1) == values * model.count_params()
+
+
+def test_a_state_tree_holds_the_state_of_several_packs(monkeypatch):
+    monkeypatch.setattr(_packing, "MOST_MEMBERS", 2)
+    model = fit(mlp(AdamHP(100, name="optimizer")))
+    tree = model.get_state_tree(value_format="numpy_array")
+    expected = fit(model).get_weights()
+    model.set_state_tree(tree)
+    assert_same_bits(fit(model).weights, expected)

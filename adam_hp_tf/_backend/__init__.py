@@ -2,10 +2,11 @@
 
 native                         the backend's NumPy-like namespace
 to_dense(x, dtype)             a dense tensor; `dtype` is for what has none, or must be summed
+to_rows(x, shape, dtype)       a sparse gradient as `(rows, positions)`, or None
 as_written(function)           `function`, which a user's `tf.function` will not rewrite
 has_shape(x, shape)            whether the tensor can have that shape
 is_sharded(variable)           whether devices hold different parts of it
-runs_apart_on_cpu(variable)    whether `fit` makes its update an XLA call of its own, on a CPU
+xla_runs_on_cpu(variable)      whether its compiled update would run on a CPU
 all_reduce(gradients, ...)     their sums over the replicas
 outside_traces()               a context in which variables can be made
 assign_everywhere(variable, x) assigns on every replica, from any context

@@ -22,6 +22,10 @@ def is_sharded(variable: Any) -> bool:
     return not variable.value.sharding.is_fully_replicated
 
 
+def xla_runs_on_cpu(variable: Any) -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def can_compile(function: Callable[..., Any], x: Any) -> bool:
     try:
         jax.eval_shape(lambda value: function(value), jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -28,18 +28,38 @@ def to_dense(x: Any, dtype: str) -> tf.Tensor:
     return keras.ops.cast(tf.convert_to_tensor(x, dtype_hint=dtype), dtype)
 
 
-def has_shape(x: tf.Tensor, shape: tf.TensorShape) -> bool:
+def to_rows(x: Any, shape: tuple[int, ...], dtype: str) -> tuple[tf.Tensor, tf.Tensor] | None:
+    is_rows = isinstance(x, tf.IndexedSlices) and x.values.shape[1:] == shape[1:]
+    if not is_rows or tf.distribute.has_strategy():
+        return None
+    ids, count = tf.cast(x.indices, tf.int32), tf.size(x.indices)
+    # Two sizes only, since XLA compiles for each. The last row stays zero, for absent ids.
+    few = count <= shape[0] // 8
+    last = tf.where(few, shape[0] // 8, shape[0])
+    places = tf.where(few, tf.range(count), ids)
+    positions = tf.minimum(tf.math.unsorted_segment_min(places, ids, x.dense_shape[0]), last)
+    if not has_shape(positions, shape[:1]):
+        return None
+    # Under XLA, an id out of range is no error. Like a dense sum, this one drops it.
+    known = tf.clip_by_value(ids, 0, shape[0] - 1)
+    places = tf.where(ids == known, tf.gather(positions, known), -1)
+    return tf.math.unsorted_segment_sum(tf.cast(x.values, dtype), places, last + 1), positions
+
+
+def has_shape(x: tf.Tensor, shape: tuple[int, ...]) -> bool:
     """Also tells the graph the shape, where it has lost track of it."""
-    if x.shape != shape and x.shape.is_compatible_with(shape):
+    if not tf.is_symbolic_tensor(x):
+        return tuple(x.shape) == shape  # far quicker than a TensorShape's `==`
+    if fits := x.shape.is_compatible_with(shape):
         x.set_shape(shape)
-    return x.shape == shape
+    return fits
 
 
 def is_sharded(variable: Any) -> bool:
     return False
 
 
-def runs_apart_on_cpu(variable: keras.Variable) -> bool:
+def xla_runs_on_cpu(variable: keras.Variable) -> bool:
     return "CPU" in variable.value.device
 
 
@@ -76,27 +96,30 @@ def can_compile(function: Callable[..., Any], x: Any) -> bool:
 
 def in_place(step: Callable[..., Any], variables: Any, jit: bool) -> Callable[..., None]:
     flat = [x.value if isinstance(x, keras.Variable) else x for x in tf.nest.flatten(variables)]
-    compiled: dict[Any, Callable[..., None]] = {}
+    compiled: dict[Any, Any] = {}
 
-    def adam_hp_update(copies: list[tf.Variable], *inputs: Any) -> None:
+    def assign_step(copies: list[tf.Variable], *inputs: Any) -> None:
         old = [copy.read_value() for copy in copies]
         new = tf.nest.flatten(step(tf.nest.pack_sequence_as(variables, old), *inputs))
         for copy, before, after in zip(copies, old, new, strict=True):
             if after is not before:
                 copy.assign(after, read_value=False)
 
-    def on_device(
-        first: tf.Variable, copies: list[tf.Variable], gradients: Any, *scalars: Any
-    ) -> None:
+    def on_device(first: tf.Variable, copies: list[tf.Variable], *inputs: Any) -> None:
         # On a TPU the whole training step is compiled already.
         if not jit or isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
-            return adam_hp_update(copies, gradients, *scalars)
-        key = first.ref(), *((i, g.dtype) for i, g in gradients.items())
-        if key not in compiled:
-            function = functools.partial(adam_hp_update, copies)
-            function = tf.function(function, jit_compile=True, autograph=False)
-            compiled[key] = function.get_concrete_function(gradients, *scalars)
-        compiled[key](gradients, *scalars)
+            return assign_step(copies, *inputs)
+        tensors = tf.nest.flatten(inputs)
+        gradients, positions, *_ = inputs
+        row_counts = tuple((i, gradients[i].shape[0]) for i in positions)
+        key = first.ref(), row_counts, *gradients, *(x.dtype for x in tensors)
+        if (function := compiled.get(key)) is None:
+            function = compiled[key] = _compile(functools.partial(assign_step, copies), inputs)
+        if tf.executing_eagerly():
+            # The usual call checks each argument in Python, which takes as long as the update.
+            function.inference_fn.call_flat(*tensors, *function.captured_inputs)
+        else:
+            function(*tensors)
 
     def on_each_device(strategy: tf.distribute.Strategy, *inputs: Any) -> None:
         strategy.extended.update(flat[0], on_device, args=(flat, *inputs), group=False)
@@ -110,6 +133,17 @@ def in_place(step: Callable[..., Any], variables: Any, jit: bool) -> Callable[..
             on_each_device(tf.distribute.get_strategy(), *inputs)
 
     return update
+
+
+def _compile(function: Callable[..., None], inputs: Any) -> Any:
+    """`function` under XLA, as a function of the flattened inputs."""
+    nest = tf.nest.map_structure(lambda _: None, inputs)  # so that no gradient is kept alive
+
+    def adam_hp_update(*tensors: tf.Tensor) -> None:
+        function(*tf.nest.pack_sequence_as(nest, tensors))
+
+    compiled = tf.function(adam_hp_update, jit_compile=True, autograph=False)
+    return compiled.get_concrete_function(*tf.nest.flatten(inputs))
 
 
 def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[..., Any]:

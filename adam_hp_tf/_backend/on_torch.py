@@ -21,6 +21,10 @@ def is_sharded(variable: Any) -> bool:
     return hasattr(variable.value.data, "placements")
 
 
+def xla_runs_on_cpu(variable: Any) -> bool:
+    return False
+
+
 def can_compile(function: Callable[..., Any], x: Any) -> bool:
     return False
 

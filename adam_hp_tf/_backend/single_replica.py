@@ -16,8 +16,8 @@ def has_shape(x: Any, shape: tuple[int, ...]) -> bool:
     return x.shape == shape
 
 
-def runs_apart_on_cpu(variable: Any) -> bool:
-    return False
+def to_rows(x: Any, shape: tuple[int, ...], dtype: str) -> None:
+    return None
 
 
 def all_reduce(gradients: dict[int, Any], by_maximum: frozenset[int]) -> dict[int, Any]:
