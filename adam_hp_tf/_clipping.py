@@ -5,7 +5,7 @@ from typing import NamedTuple
 import keras
 
 from adam_hp_tf import rule
-from adam_hp_tf._backend import ops
+from adam_hp_tf._backend import branch, ops
 from adam_hp_tf.rule import Tensor, Tensors
 
 
@@ -49,7 +49,7 @@ def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensor
     overflows, ones = ops.isinf(squares), ops.ones_like(squares)
     shrink = ops.where(overflows, ones * 2.0 ** (-0.75 * rule.limits(squares).maxexp), ones)
     shrunk = scaled(gradients, shrink)
-    squares = ops.cond(
+    squares = branch(
         ops.any(overflows), lambda: squared_norms(scaled(gradients, shrink)), lambda: squares
     )
     clipped = scaled(shrunk, ops.minimum(limit / ops.sqrt(squares), 1 / shrink))

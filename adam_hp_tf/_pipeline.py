@@ -257,9 +257,8 @@ class Pipeline(keras.optimizers.Optimizer):
         )
         if plan not in slots.updaters:
             jit = slots.can_compile() if self.jit_compile == "auto" else bool(self.jit_compile)
-            slots.updaters[plan] = backend.in_place(
-                functools.partial(_steps.run, plan), slots.state, jit
-            )
+            run = functools.partial(_steps.run, plan)
+            slots.updaters[plan] = backend.in_place(run, slots.state.needed_by(plan), jit)
         return slots.updaters[plan]
 
 

@@ -25,6 +25,12 @@ class State(NamedTuple):
     skipped_updates: Tensor
     last_eta: Tensor  # the scheduled η of the last update
 
+    def needed_by(self, plan: "Plan") -> "State":
+        """Without the idle counters, since a compiled call pays for each variable."""
+        idle = [] if plan.accumulation_steps else ["gradients_seen", "micro_batches"]
+        idle += [] if plan.skip_nonfinite else ["skipped_updates"]
+        return self._replace(**dict.fromkeys(idle, ()))
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:

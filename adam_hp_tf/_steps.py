@@ -5,8 +5,8 @@ in `positions`: that one's has fewer rows, and stands for `gradient[positions]`.
 """
 
 from adam_hp_tf import _clipping, rule
-from adam_hp_tf._backend import ops
-from adam_hp_tf._descent import descend
+from adam_hp_tf._backend import branch, ops
+from adam_hp_tf._descent import after, descend
 from adam_hp_tf._plan import Plan, State, cast_like, dtype_of, pick
 from adam_hp_tf.rule import Tensor, Tensors
 
@@ -28,15 +28,19 @@ def run(
     state = accumulate(plan, state, gradients)
 
     def update_and_clear() -> State:
-        active = {i: state.gradients_seen[i] > 0 for i in state.accumulators}
-        return update(plan, state, state.accumulators, {}, active, eta, decay)._replace(
-            accumulators={i: ops.zeros_like(a) for i, a in state.accumulators.items()},
+        active = {i: i in gradients or state.gradients_seen[i] > 0 for i in state.accumulators}
+        new = update(plan, state, state.accumulators, {}, active, eta, decay)
+        return new._replace(
+            # Cleared any sooner, each would first be copied, and in every call.
+            accumulators={
+                i: after(new.weights[i], ops.zeros_like(a)) for i, a in new.accumulators.items()
+            },
             gradients_seen=ops.zeros_like(state.gradients_seen),
             micro_batches=ops.zeros_like(state.micro_batches),
         )
 
     due = state.micro_batches >= plan.accumulation_steps
-    return ops.cond(due, update_and_clear, lambda: state)
+    return branch(due, update_and_clear, lambda: state)
 
 
 def update(
@@ -55,28 +59,30 @@ def update(
     learned = {i: g for i, g in gradients.items() if i not in plan.overwritten}
     overwriting = {i: g for i, g in gradients.items() if i in plan.overwritten}
     packed = pack_gradients(plan, _clipping.clip_each(plan.clipping, learned))
-    accepted = (
-        all_finite([*packed.values(), *overwriting.values()]) if plan.skip_nonfinite else True
-    )
-    active = {i: accepted if flag is True else flag & accepted for i, flag in active.items()}
 
-    packed = _clipping.clip_as_one(plan.clipping, packed)
-    weights = {i: ops.cast(state.weights[i], plan.dtypes[i]) for i in learned}
-    if decay is not None:
-        weights = decay_weights(plan, weights, cast_like(decay, eta) * eta)
-    weights, moments = descend(plan, state, weights, packed, positions, active, eta)
-    weights = constrain(plan, state, overwriting | weights)
-    weights, averages = average(plan, state, weights, active)
+    def accept() -> State:
+        clipped = _clipping.clip_as_one(plan.clipping, packed)
+        weights = {i: ops.cast(state.weights[i], plan.dtypes[i]) for i in learned}
+        if decay is not None:
+            weights = decay_weights(plan, weights, cast_like(decay, eta) * eta)
+        weights, moments = descend(plan, state, weights, clipped, positions, active, eta)
+        weights = constrain(plan, state, overwriting | weights)
+        weights, averages = average(plan, state, weights, active)
+        moved = {i: pick(active[i], x, state.weights[i]) for i, x in weights.items()}
+        return state._replace(
+            weights=state.weights | moved,
+            moments=moments,
+            averages=averages,
+            updates=s,
+            last_eta=cast_like(eta, state.last_eta),
+        )
 
-    return state._replace(
-        weights=state.weights
-        | {i: pick(active[i], x, state.weights[i]) for i, x in weights.items()},
-        moments=moments,
-        averages=averages,
-        updates=pick(accepted, s, state.updates),
-        skipped_updates=pick(accepted, state.skipped_updates, state.skipped_updates + 1),
-        last_eta=pick(accepted, cast_like(eta, state.last_eta), state.last_eta),
-    )
+    def skip() -> State:
+        return state._replace(skipped_updates=state.skipped_updates + 1)
+
+    if not plan.skip_nonfinite:
+        return accept()
+    return branch(all_finite([*packed.values(), *overwriting.values()]), accept, skip)
 
 
 def unscale(plan: Plan, gradients: Tensors) -> Tensors:
@@ -145,4 +151,5 @@ def average(plan: Plan, state: State, weights: Tensors, active: Tensors) -> tupl
 
 
 def all_finite(gradients: list[Tensor]) -> Tensor:
-    return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))
+    # g − g is 0 or NaN, and XLA sums floats much faster than it reduces booleans.
+    return ops.all(ops.stack([ops.sum(g - g) == 0 for g in gradients]))

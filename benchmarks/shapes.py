@@ -23,11 +23,13 @@ TUNED = {
     "ResNet50": lambda: application("ResNet50"),
     "GPT, 6 × 384": lambda: transformer(65, 384, 6, biases=False),
     "three huge": lambda: [(4096, 4096)] * 3,
+    "sparse embedding": lambda: [(500_000, 64), (64, 256), (256,), (256, 1), (1,)],
 }
 HELD_OUT = {
     "EfficientNetB0": lambda: application("EfficientNetB0"),
     "Xception": lambda: application("Xception"),
     "BERT, 4 × 512": lambda: transformer(30522, 512, 4, biases=True),
-    "sparse embedding": lambda: [(500_000, 64), (64, 256), (256,), (256, 1), (1,)],
+    "two sparse tables": lambda: [(700_000, 32), (150_000, 32), (64, 128), (128,), (128, 1), (1,)],
 }
 MODELS = TUNED | HELD_OUT
+SPARSE_TABLES = {"sparse embedding": 1, "two sparse tables": 2}  # they come first in the model

@@ -11,19 +11,27 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-# For each backend, the columns: a title, the mode, and whether to decay and clip.
-COLUMNS = {
+ADAMW = {"weight_decay": 0.01, "global_clipnorm": 1.0}
+ACCUMULATING = {"gradient_accumulation_steps": 4}
+# For each backend, the columns: a title, the mode, and the options of both optimizers.
+COLUMNS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
     "tensorflow": [
-        ("graph", "graph", False),
-        ("eager", "eager", False),
-        ("XLA step", "xla", False),
-        ("AdamW, clipped", "graph", True),
-        ("mirrored", "mirrored", False),
+        ("graph", "graph", {}),
+        ("eager", "eager", {}),
+        ("XLA step", "xla", {}),
+        ("AdamW, clipped", "graph", ADAMW),
+        ("mirrored", "mirrored", {}),
+        ("accumulating", "graph", ACCUMULATING),
     ],
-    "jax": [("XLA step", "xla", False), ("AdamW, clipped", "xla", True)],
-    "torch": [("eager", "eager", False)],
+    "jax": [
+        ("XLA step", "xla", {}),
+        ("AdamW, clipped", "xla", ADAMW),
+        ("accumulating", "xla", ACCUMULATING),
+    ],
+    "torch": [("eager", "eager", {})],
 }
 
 
@@ -36,17 +44,15 @@ def time_updates(backend: str, names: list[str]) -> None:
     timing.print_header(f"One update on {backend}", ["model", "tensors, size", "ms", *titles])
     medians: dict[str, list[float]] = {}
     for name in names:
-        sizes, ratios = shapes.MODELS[name](), {}
-        for column, (title, mode, decay_and_clip) in enumerate(COLUMNS[backend]):
+        sizes, tables, ratios = shapes.MODELS[name](), shapes.SPARSE_TABLES.get(name, 0), {}
+        for column, (title, mode, options) in enumerate(COLUMNS[backend]):
             rivals = {
-                make.__name__: build(
-                    functools.partial(make, decay_and_clip), sizes, mode, "sparse" in name
-                )
+                make.__name__: build(functools.partial(make, **options), sizes, mode, tables)
                 for make in (updates.ours, updates.theirs)
             }
             if column == 0:
                 rivals |= {peer: make(sizes) for peer, make in peers.items()}
-            times = timing.interleaved(rivals, rounds=3 if mode == "eager" else 7)
+            times = timing.interleaved(rivals, period=options.get("gradient_accumulation_steps", 1))
             ratios[title] = timing.speedups(times, "ours", "theirs")
             if column == 0:
                 milliseconds = f"{1000 * statistics.median(times['ours']):.1f}"
@@ -68,30 +74,6 @@ def time_updates(backend: str, names: list[str]) -> None:
             timing.print_row([f"geometric mean, {group}", "", "", *means])
 
 
-def time_fit(backend: str) -> None:
-    import keras
-    import numpy as np
-
-    from benchmarks import timing, updates
-
-    def fitting(make: Any, width: int, depth: int, steps: int) -> Any:
-        layers = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
-        model = keras.Sequential([keras.Input((width,)), *layers])
-        model.compile(make(), "mse")
-        x = np.random.default_rng(0).normal(size=(32 * steps, width)).astype("float32")
-        return lambda: model.fit(x, x, batch_size=32, verbose=0)
-
-    timing.print_header(f"Whole steps of `fit` on {backend}", ["model", "ms", "Keras Adam"])
-    for width, depth, steps in [(32, 2, 400), (96, 30, 60), (1024, 8, 20)]:
-        rivals = {
-            m.__name__: fitting(m, width, depth, steps) for m in (updates.ours, updates.theirs)
-        }
-        times = timing.interleaved(rivals, rounds=5)
-        milliseconds = f"{1000 * statistics.median(times['ours']) / steps:.2f}"
-        ratio = timing.with_spread(timing.speedups(times, "ours", "theirs"))
-        timing.print_row([f"MLP, {depth} × {width}", milliseconds, ratio])
-
-
 def main(patterns: list[str]) -> None:
     backend = os.environ.get("KERAS_BACKEND")
     if backend is None:
@@ -105,10 +87,13 @@ def main(patterns: list[str]) -> None:
 
         two = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
-    from benchmarks.shapes import MODELS
+    from benchmarks import fitting, shapes
 
-    time_updates(backend, [name for name in MODELS if any(p in name for p in patterns or [""])])
-    time_fit(backend)
+    def chosen(names: Iterable[str]) -> list[str]:
+        return [name for name in names if any(p in name for p in patterns or [""])]
+
+    time_updates(backend, chosen(shapes.MODELS))
+    fitting.time_fit(backend, chosen(fitting.MODELS))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times rivals in turns, so that a machine's drift falls on all alike."""
 
+import math
 import random
 import statistics
 import time
@@ -15,11 +16,16 @@ def seconds(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def interleaved(rivals: dict[str, Callable[[], object]], rounds: int = 7) -> Times:
-    """Seconds a call in each round, compilation left out. A turn lasts 50 ms or more."""
+def interleaved(
+    rivals: dict[str, Callable[[], object]], rounds: int = 15, period: int = 1
+) -> Times:
+    """Seconds a call in each round, compilation left out.
+
+    A turn lasts 40 ms or more, and its calls are a multiple of `period`.
+    """
     for function in rivals.values():
-        function()
-    calls = {name: max(1, round(0.05 / seconds(f))) for name, f in rivals.items()}
+        seconds(function, period)
+    calls = {n: period * math.ceil(0.04 / period / seconds(f, period)) for n, f in rivals.items()}
     times: Times = {name: [] for name in rivals}
     for _ in range(rounds):
         # A library's threads spin for a while after its turn, at the next one's cost.

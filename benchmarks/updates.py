@@ -13,16 +13,13 @@ Update = Callable[[], object]
 LOOKUPS = 4096  # rows of an embedding in one batch
 
 
-def ours(decay_and_clip: bool = False) -> keras.optimizers.Optimizer:
-    return AdamHP(
-        10_000, **({"weight_decay": 0.01, "global_clipnorm": 1.0} if decay_and_clip else {})
-    )
+def ours(**options: Any) -> keras.optimizers.Optimizer:
+    return AdamHP(10_000, **options)
 
 
-def theirs(decay_and_clip: bool = False) -> keras.optimizers.Optimizer:
-    if decay_and_clip:
-        return keras.optimizers.AdamW(weight_decay=0.01, global_clipnorm=1.0)
-    return keras.optimizers.Adam()
+def theirs(**options: Any) -> keras.optimizers.Optimizer:
+    kind = keras.optimizers.AdamW if "weight_decay" in options else keras.optimizers.Adam
+    return kind(**options)
 
 
 def noise(shapes: Shapes) -> list[np.ndarray]:
@@ -36,10 +33,8 @@ def built(optimizer: keras.optimizers.Optimizer, shapes: Shapes) -> list[keras.V
     return variables
 
 
-def on_tensorflow(
-    make: Callable[[], Any], shapes: Shapes, mode: str, sparse: bool = False
-) -> Update:
-    """`mode` is "eager", "graph", "xla" or "mirrored"."""
+def on_tensorflow(make: Callable[[], Any], shapes: Shapes, mode: str, tables: int = 0) -> Update:
+    """`mode` is "eager", "graph", "xla" or "mirrored". The first `tables` get sparse gradients."""
     import tensorflow as tf
 
     strategy = tf.distribute.get_strategy()
@@ -49,9 +44,9 @@ def on_tensorflow(
     with strategy.scope():
         variables = built(optimizer := make(), shapes)
     gradients = [tf.constant(g) for g in noise(shapes)]
-    if sparse:
-        rows = tf.random.uniform([LOOKUPS], 0, shapes[0][0], tf.int32)
-        gradients[0] = tf.IndexedSlices(gradients[0][:LOOKUPS], rows, tf.constant(shapes[0]))
+    for i, shape in enumerate(shapes[:tables]):
+        rows = tf.random.uniform([LOOKUPS], 0, shape[0], tf.int32)
+        gradients[i] = tf.IndexedSlices(gradients[i][:LOOKUPS], rows, tf.constant(shape))
 
     def apply() -> None:
         optimizer.apply(gradients, variables)
@@ -75,13 +70,13 @@ def donating(step: Callable[..., Any], state: Any, shapes: Shapes) -> Update:
     return update
 
 
-def on_jax(make: Callable[[], Any], shapes: Shapes, mode: str, sparse: bool = False) -> Update:
+def on_jax(make: Callable[[], Any], shapes: Shapes, mode: str, tables: int = 0) -> Update:
     variables = built(optimizer := make(), shapes)
     state = [x.value for x in variables], [x.value for x in optimizer.variables]
     return donating(lambda old, g: optimizer.stateless_apply(old[1], g, old[0]), state, shapes)
 
 
-def on_torch(make: Callable[[], Any], shapes: Shapes, mode: str, sparse: bool = False) -> Update:
+def on_torch(make: Callable[[], Any], shapes: Shapes, mode: str, tables: int = 0) -> Update:
     import torch
 
     variables = built(optimizer := make(), shapes)

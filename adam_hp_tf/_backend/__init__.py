@@ -21,6 +21,7 @@ loss_share()                   the part of the loss that Keras computes in this 
 
 import importlib
 import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -35,3 +36,8 @@ _NARROWING = """
 ops: Any = types.SimpleNamespace(
     **vars(keras.ops) | {name: getattr(backend.native, name) for name in _NARROWING.split()}
 )
+
+
+def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Runs one of the two. XLA may turn an `ops.cond` into running both and selecting."""
+    return ops.switch(ops.cast(condition, "int32"), [if_false, if_true])
