@@ -27,9 +27,10 @@ class State(NamedTuple):
 
     def needed_by(self, plan: "Plan") -> "State":
         """Without the idle counters, since a compiled call pays for each variable."""
-        idle = [] if plan.accumulation_steps else ["gradients_seen", "micro_batches"]
-        idle += [] if plan.skip_nonfinite else ["skipped_updates"]
-        return self._replace(**dict.fromkeys(idle, ()))
+        state = self if plan.skip_nonfinite else self._replace(skipped_updates=())
+        if plan.accumulation_steps:
+            return state
+        return state._replace(gradients_seen=(), micro_batches=())
 
 
 @dataclasses.dataclass(frozen=True)

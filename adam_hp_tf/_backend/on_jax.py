@@ -11,6 +11,7 @@ from adam_hp_tf._backend.single_replica import *  # noqa: F403
 
 native = jax.numpy
 private_randomness = contextlib.nullcontext
+seldom_called = jax.jit  # or JAX would compile each operation apart, for each shape
 
 
 def to_dense(x: Any, dtype: str) -> jax.Array:

@@ -152,6 +152,10 @@ def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[...
     return tf.function(function, jit_compile=jit, autograph=False, reduce_retracing=True)
 
 
+def seldom_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[tf.Tensor], Any]:
     weights = [tf.convert_to_tensor(x) for x in weights]
     with tf.GradientTape(watch_accessed_variables=False) as tape:

@@ -47,6 +47,10 @@ def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[...
     return function
 
 
+def seldom_called(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[Any], Any]:
     with torch.enable_grad():
         loss, extra = function(weights)

@@ -4,10 +4,9 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
-from adam_hp_tf import _pipeline, rule
+from adam_hp_tf import rule
 from adam_hp_tf._backend import backend, ops
 from adam_hp_tf._packing import Pack
 from adam_hp_tf.monitor.layers import layer_of, sum_by_layer
@@ -44,17 +43,16 @@ class Reading:
     moving_layers: set[str]
 
 
-def snapshot(optimizer: AdamHP) -> Snapshot | None:
-    """None before the first update, since b_0 = 0."""
-    if (step := _pipeline.updates_of(optimizer)) == 0:
+def snapshot(optimizer: AdamHP, step: int) -> Snapshot | None:
+    """After update `step`. None before the first, since b_0 = 0."""
+    if step == 0:
         return None
     packs = _packs(optimizer, step)  # none if loaded state still waits for `build`
     b = [_b(at, m, v) for _, at, m, v in packs]
     return Snapshot(step, float(packs[0][1].step_size) if packs else 0.0, b)
 
 
-def read(optimizer: AdamHP, before: Snapshot | None, model_name: str) -> Reading:
-    step = _pipeline.updates_of(optimizer)
+def read(optimizer: AdamHP, step: int, before: Snapshot | None, model_name: str) -> Reading:
     packs, rows = _packs(optimizer, step), []
     for k, (pack, at, m, v) in enumerate(packs):
         earlier = None
@@ -105,15 +103,10 @@ def _packs(optimizer: AdamHP, step: int) -> list[tuple[Pack, rule.Coefficients, 
     ]
 
 
-def _on_jax_compiled(function: Any) -> Any:
-    """JAX would otherwise compile each operation apart, for each shape."""
-    return backend.traced(function, jit=True, eager=keras.backend.backend() != "jax")
+_b = backend.seldom_called(rule.denominator)
 
 
-_b = _on_jax_compiled(rule.denominator)
-
-
-@_on_jax_compiled
+@backend.seldom_called
 def _quantities(at: rule.Coefficients, m: Tensor, v: Tensor, earlier: Any) -> list[Tensor]:
     b = rule.denominator(at, m, v)
     if earlier is None:
@@ -126,7 +119,7 @@ def _quantities(at: rule.Coefficients, m: Tensor, v: Tensor, earlier: Any) -> li
     return [b, ratio, ops.abs(rule.step(at, m, b))]
 
 
-@_on_jax_compiled
+@backend.seldom_called
 def _reduced(x: Tensor) -> list[Tensor]:
     return [ops.min(x), ops.sum(x), ops.max(x), _sample(ops.reshape(x, (-1,)))]
 

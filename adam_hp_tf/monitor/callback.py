@@ -169,8 +169,9 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             gradients = self._probe.measure(self.model, self._optimizer, step)
             # At once, since the update may be skipped, or spread the fault to every layer.
             self._recorder.check_finite(step, gradients, self.model.name)
-        is_ours = isinstance(self._watched, AdamHP)
-        return Before(step, gradients, adaptivity.snapshot(self._watched) if is_ours else None)
+        if not isinstance(self._watched, AdamHP):
+            return Before(step, gradients, None)
+        return Before(step, gradients, adaptivity.snapshot(self._watched, step - 1))
 
     def _look_after(self, before: Before, step: int) -> None:
         name = self.model.name
@@ -178,7 +179,8 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             watched = before.gradients.restricted_to(_pipeline.variables_of(self._watched))
             self._recorder.add_gradients(before.step, watched, name)
         if isinstance(self._watched, AdamHP):
-            self._recorder.add_reading(step, adaptivity.read(self._watched, before.snapshot, name))
+            reading = adaptivity.read(self._watched, step, before.snapshot, name)
+            self._recorder.add_reading(step, reading)
             if step > self._watched.horizon:
                 self._check_length(step, step)
 

@@ -3,6 +3,8 @@
 import collections
 import math
 
+import numpy as np
+
 from adam_hp_tf.monitor import dashboard, findings
 from adam_hp_tf.monitor.adaptivity import Reading
 from adam_hp_tf.monitor.estimators import Gradients, Trends, norm_from
@@ -30,19 +32,18 @@ class Recorder:
         self.events.write_summary(done + 1, dashboard.layout())
 
     def add_gradients(self, step: int, gradients: Gradients, model_name: str) -> None:
-        layers = [layer_of(x, model_name) for x in gradients.variables]
         scalars = gradients.scalars()
         scalars |= self.trends.add(step, scalars)
         if gradients.norm_sq is not None:
-            for layer, norm_sq in sum_by_layer(layers, gradients.norm_sq).items():
+            for layer, norm_sq in _by_layer(gradients, gradients.norm_sq, model_name).items():
                 scalars[f"layers/{layer}/gradient_norm"] = norm_from(norm_sq)
         self._add(step, scalars)
-        layer_sq = sum_by_layer(layers, gradients.stochastic_sq)
+        layer_sq = _by_layer(gradients, gradients.stochastic_sq, model_name)
         self.report(step, self.gradient_watch.look(step, scalars, layer_sq))
 
     def check_finite(self, step: int, gradients: Gradients, model_name: str) -> None:
-        layers = [layer_of(x, model_name) for x in gradients.variables]
-        self.report(step, findings.in_nonfinite(sum_by_layer(layers, gradients.stochastic_sq)))
+        layer_sq = _by_layer(gradients, gradients.stochastic_sq, model_name)
+        self.report(step, findings.in_nonfinite(layer_sq))
 
     def add_reading(self, step: int, reading: Reading) -> None:
         self._add(step, reading.scalars)
@@ -83,3 +84,7 @@ class Recorder:
             for tag, text in texts.items()
             if tag.startswith("findings/")
         ]
+
+
+def _by_layer(gradients: Gradients, values: np.ndarray, model_name: str) -> dict[str, float]:
+    return sum_by_layer([layer_of(x, model_name) for x in gradients.variables], values)
