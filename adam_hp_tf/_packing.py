@@ -1,7 +1,7 @@
 """The layout of the moments in memory.
 
 XLA's cost for a small tensor is per loop, not per element. So small variables
-share one flat m and one flat v, and each large variable has its own.
+share a flat m and a flat v, and each large variable has its own.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from adam_hp_tf._backend import ops
 from adam_hp_tf.rule import Tensor
 
 LARGEST_PACKED = 16_384  # elements; above this, the copy costs more than the loops
+LARGEST_PACK = 30_000  # elements; above this, whole steps of small models slow down on JAX
 MOST_MEMBERS = 128  # XLA's compile time grows faster than a concatenation's length
 
 
@@ -56,13 +57,17 @@ def arrange(
     shapes: Mapping[int, tuple[int, ...]], dtypes: Sequence[str], sharded: set[int]
 ) -> list[Pack]:
     """Gives each variable in `shapes` its pack. A sharded one stays alone."""
-    groups: list[list[int]] = []
-    small: dict[str, list[int]] = {}
-    for index, shape in shapes.items():
-        if index in sharded or math.prod(shape) > LARGEST_PACKED:
-            groups.append([index])
-        else:
-            small.setdefault(dtypes[index], []).append(index)
-    for indices in small.values():
-        groups += [indices[i : i + MOST_MEMBERS] for i in range(0, len(indices), MOST_MEMBERS)]
+    sizes = {index: math.prod(shape) for index, shape in shapes.items()}
+    alone: list[list[int]] = []
+    shared: dict[str, list[list[int]]] = {}
+    for index, size in sizes.items():
+        if index in sharded or size > LARGEST_PACKED:
+            alone.append([index])
+            continue
+        groups = shared.setdefault(dtypes[index], [[]])
+        filled = sum(sizes[i] for i in groups[-1])
+        if len(groups[-1]) == MOST_MEMBERS or filled + size > LARGEST_PACK:
+            groups.append([])
+        groups[-1].append(index)
+    groups = sum(shared.values(), alone)
     return [Pack(tuple(g), tuple(shapes[i] for i in g), dtypes[g[0]]) for g in groups]

@@ -22,6 +22,7 @@ CASES = {
     "400 tensors, 6M": mixed(400),
     "4,000 tensors, 62M": mixed(4000),
     "400 tensors, 61M": mixed(400, 10),
+    "3 tensors, 50M": [(4096, 4096)] * 3,
 }
 RIVALS = {
     "AdamHP": (updates.ours, "graph"),

@@ -1,0 +1,41 @@
+import math
+
+import keras
+import numpy as np
+import pytest
+from support import apply, assert_all_close, value
+from twin import Twin
+
+from adam_hp_tf import AdamHP, _packing
+
+# Several packs, split by size, between two large variables that wait for each other.
+SHAPES = [(130, 130), *[(100, 100), (7,)] * 4, (), (3, 40, 150)]
+
+
+@pytest.mark.parametrize(("horizon", "values"), [(10**6, 2), (10**7, 3)])
+def test_many_packs_match_the_twin_and_hold_no_more_than_the_moments(horizon, values):
+    rng = np.random.default_rng(0)
+    xs = [keras.Variable(rng.normal(size=shape), dtype="float32") for shape in SHAPES]
+    optimizer = AdamHP(horizon, 100, global_clipnorm=1.0)
+    twin = Twin(map(value, xs), horizon, 100, global_clipnorm=1.0)
+    for _ in range(3):
+        gradients = [np.float32(rng.normal(size=shape)) for shape in SHAPES]
+        apply(optimizer, gradients, xs)
+        twin.apply(gradients)
+    assert_all_close(xs, twin.x)
+    assert len(optimizer.slots.packs) == 4
+    sizes = [math.prod(x.shape) for x in optimizer.variables]
+    assert sum(size for size in sizes if size > 1) == values * sum(map(math.prod, SHAPES))
+
+
+def test_each_variable_is_in_one_pack_within_the_limits():
+    rng = np.random.default_rng(0)
+    sizes = [1] * 300 + [int(2**x) for x in rng.uniform(0, 16, 700)]
+    dtypes = ["float64" if i % 9 == 0 else "float32" for i in range(len(sizes))]
+    packs = _packing.arrange({i: (n,) for i, n in enumerate(sizes)}, dtypes, sharded={5})
+    assert sorted(i for pack in packs for i in pack.members) == list(range(len(sizes)))
+    for pack in (pack for pack in packs if len(pack.members) > 1):
+        assert 5 not in pack.members and {dtypes[i] for i in pack.members} == {pack.dtype}
+        assert max(pack.sizes) <= _packing.LARGEST_PACKED
+        assert sum(pack.sizes) <= _packing.LARGEST_PACK
+        assert len(pack.members) <= _packing.MOST_MEMBERS
