@@ -63,7 +63,7 @@ def next_moments_from_rows(plan: Plan, rows: Tensor, positions: Tensor, old: Mom
 
 def after(earlier: Tensor | None, x: Tensor) -> Tensor:
     """`x`, but XLA cannot tell before it has computed `earlier`."""
-    if earlier is None:
+    if earlier is None or 0 in tuple(earlier.shape):
         return x
     always = ~(earlier[(0,) * len(earlier.shape)] > math.inf)
     return x * cast_like(always, x)

@@ -1,8 +1,8 @@
 """From gradients to an update. This is the only file that touches Keras's private hooks.
 
-A call densifies, all-reduces, and hands the rest to `_steps.run`: unscale,
-accumulate, clip, decay, update, constrain, average. Unscaling commutes with the
-first two, so it waits for the compiled part, where it costs no pass over memory.
+A call sums a sparse gradient's rows, all-reduces, and hands the rest to `_steps.run`:
+unscale, accumulate, clip, decay, update, constrain, average. Unscaling commutes with
+the first two, so it waits for the compiled part, where it costs no pass over memory.
 """
 
 import functools

@@ -39,3 +39,11 @@ def test_each_variable_is_in_one_pack_within_the_limits():
         assert max(pack.sizes) <= _packing.LARGEST_PACKED
         assert sum(pack.sizes) <= _packing.LARGEST_PACK
         assert len(pack.members) <= _packing.MOST_MEMBERS
+
+
+def test_a_variable_with_no_elements():
+    xs = [keras.Variable("zeros", shape) for shape in [(0, 3), (1,)]]
+    optimizer = AdamHP(100, learning_rate=1, gradient_accumulation_steps=2)
+    for _ in range(2):
+        apply(optimizer, [np.ones(x.shape) for x in xs], xs)
+    assert value(xs[1]) == pytest.approx(-1)
