@@ -218,10 +218,10 @@ class Pipeline(keras.optimizers.Optimizer):
         self.build(variables)
         slots, gradients, positions = self.slots, {}, {}
         assert slots is not None
+        # Keras's lookup also knows a variable by its backend's handle, but is slow.
+        self._check_variables_are_known([x for x in variables if id(x) not in slots.index_by_id])
         for g, variable in zip(*self._filter_empty_gradients(grads, variables), strict=True):
-            # Keras's lookup also knows a variable by its backend's handle, but is slow.
             if (index := slots.index_by_id.get(id(variable))) is None:
-                self._check_variables_are_known([variable])
                 index = self._get_variable_index(variable)
             shape, dtype = slots.shapes[index], slots.dtypes[index]
             if index in slots.tables and (rows := backend.to_rows(g, shape, dtype)):

@@ -82,3 +82,10 @@ def test_the_config_follows_a_changed_learning_rate():
     assert optimizer.get_config()["c0"] == 0.5
     optimizer.learning_rate = 0.25
     assert float(AdamHP.from_config(optimizer.get_config()).learning_rate) == 0.25
+
+
+def test_an_unknown_variable_is_refused_even_without_a_gradient():
+    known, unknown, optimizer = keras.Variable([0.0]), keras.Variable([0.0]), AdamHP(100)
+    optimizer.build([known])
+    with pytest.raises(ValueError, match="Unknown variable"):
+        optimizer.apply([keras.ops.ones(1), None], [known, unknown])
