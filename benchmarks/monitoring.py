@@ -9,11 +9,10 @@ import tempfile
 import time
 from typing import Any
 
-import keras
 import numpy as np
 
 from adam_hp_tf import AdamHP, ConvergenceMonitor
-from benchmarks import scaling, timing
+from benchmarks import fitting, scaling, timing
 
 UPDATES, BATCH = 10_000, 32
 MODELS = {"tiny": (32, 2), "small": (256, 4), "large": (1024, 6)}  # width and depth
@@ -36,8 +35,7 @@ class TimedMonitor(ConvergenceMonitor):
 
 def train(name: str, updates: int, **options: Any) -> tuple[float, TimedMonitor, int]:
     width, depth = MODELS[name]
-    layers = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
-    model = keras.Sequential([keras.Input((width,)), *layers])
+    model = fitting.mlp(depth, width)
     model.compile(AdamHP(max(updates, 11)), "mse")
     x = np.random.default_rng(0).normal(size=(500 * BATCH, width)).astype("float32")
     with tempfile.TemporaryDirectory() as folder:
