@@ -36,23 +36,28 @@ def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensor
     widest = max(dtypes)
 
     def squared_norms(tensors: list[Tensor]) -> Tensor:
-        sums = ops.stack([ops.cast(squared_norm(t), widest) for t in tensors])
-        return ops.sum(sums) if together else sums
+        return ops.stack([ops.cast(squared_norm(t), widest) for t in tensors])
+
+    def combined(each: Tensor) -> Tensor:
+        return ops.sum(each) if together else each
 
     def scaled(tensors: list[Tensor], factors: Tensor) -> list[Tensor]:
-        each = [factors] * len(tensors) if together else ops.unstack(factors)
+        each = ops.unstack(factors) if len(factors.shape) else [factors] * len(tensors)
         return [t * ops.cast(f, d) for t, f, d in zip(tensors, each, dtypes, strict=True)]
 
     # A finite gradient can have a square that overflows. Only then is it measured
     # again, shrunk by a power of two, which is exact.
-    squares = squared_norms(gradients)
+    squares = combined(each_square := squared_norms(gradients))
     overflows, ones = ops.isinf(squares), ops.ones_like(squares)
     shrink = ops.where(overflows, ones * 2.0 ** (-0.75 * rule.limits(squares).maxexp), ones)
-    shrunk = scaled(gradients, shrink)
-    squares = branch(
-        ops.any(overflows), lambda: squared_norms(scaled(gradients, shrink)), lambda: squares
-    )
-    clipped = scaled(shrunk, ops.minimum(limit / ops.sqrt(squares), 1 / shrink))
+
+    def measure_again() -> Tensor:
+        # Never negative, but XLA would spread a factor that sums share over a whole tensor.
+        factors = ops.where(each_square < 0, ones, shrink)
+        return combined(squared_norms(scaled(gradients, factors)))
+
+    lengths = ops.sqrt(branch(ops.any(overflows), measure_again, lambda: squares))
+    clipped = scaled(scaled(gradients, shrink), ops.minimum(limit / lengths, 1 / shrink))
     return dict(zip(by_key, clipped, strict=True))
 
 
