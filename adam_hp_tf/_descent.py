@@ -3,7 +3,7 @@
 import math
 
 from adam_hp_tf import rule
-from adam_hp_tf._backend import ops
+from adam_hp_tf._backend import backend, ops
 from adam_hp_tf._packing import Pack
 from adam_hp_tf._plan import Plan, State, cast_like, pick
 from adam_hp_tf.rule import Tensor, Tensors
@@ -38,16 +38,21 @@ def descend(
         if pack.members[0] in positions:
             new = next_moments_from_rows(plan, g, positions[pack.members[0]], moments[k])
         else:
-            new = rule.next_moments(plan.constants, g, *moments[k])
+            new = backend.elementwise(rule.next_moments)(plan.constants, g, *moments[k])
         moves = moving_coordinates(pack, active)
         moments[k] = tuple(pick(moves, *pair) for pair in zip(new, moments[k], strict=True))
-        at, (m, v, *_) = coefficients[pack.dtype], moments[k]
-        for i, step in pack.split(rule.step(at, m, rule.denominator(at, m, v))).items():
+        steps = backend.elementwise(step_from_moments)(coefficients[pack.dtype], *moments[k][:2])
+        split = pack.split_by_rows if plan.compiled_for_cpu else pack.split
+        for i, step in split(steps).items():
             if i in weights:
                 weights[i] = weights[i] - step
-                if plan.takes_turns and pack.is_large:
+                if plan.compiled_for_cpu and pack.is_large:
                     last_weight = weights[i]
     return weights, moments
+
+
+def step_from_moments(at: rule.Coefficients, m: Tensor, v: Tensor) -> Tensor:
+    return rule.step(at, m, rule.denominator(at, m, v))
 
 
 def next_moments_from_rows(plan: Plan, rows: Tensor, positions: Tensor, old: Moments) -> Moments:

@@ -10,12 +10,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from adam_hp_tf._backend import ops
 from adam_hp_tf.rule import Tensor
 
 LARGEST_PACKED = 16_384  # elements; above this, the copy costs more than the loops
 LARGEST_PACK = 30_000  # elements; above this, whole steps of small models slow down on JAX
 MOST_MEMBERS = 128  # XLA's compile time grows faster than a concatenation's length
+FEWEST_REPEATS = 16  # of shapes in a pack; with fewer, a lookup saves too little for its cost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Pack:
     @property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def bounds(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(itertools.accumulate(self.sizes, initial=0)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,8 +55,21 @@ class Pack:
         """Each member's part of a joined tensor, by index."""
         if len(self.members) == 1:
             return {self.members[0]: whole}
-        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        parts = (whole[start:stop] for start, stop in bounds)
+        return self._by_index([whole[start:stop] for start, stop in self.bounds], library)
+
+    def split_by_rows(self, whole: Tensor) -> dict[int, Tensor]:
+        """As `split`, in less of the memory and time of XLA's CPU compiler.
+
+        It makes a kernel for each slice, but one for all lookups of the same shape.
+        """
+        if len(self.shapes) - len(set(self.shapes)) < FEWEST_REPEATS:
+            return self.split(whole)
+        width = math.gcd(*self.sizes) or 1
+        rows = ops.reshape(whole, (-1, width))
+        spans = [np.arange(a // width, b // width, dtype="int32") for a, b in self.bounds]
+        return self._by_index([ops.take(rows, span, axis=0) for span in spans], ops)
+
+    def _by_index(self, parts: list[Tensor], library: Any) -> dict[int, Tensor]:
         return dict(zip(self.members, map(library.reshape, parts, self.shapes), strict=True))
 
 

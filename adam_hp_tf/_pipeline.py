@@ -243,7 +243,7 @@ class Pipeline(keras.optimizers.Optimizer):
             constants=self.constants,
             cosine_horizon=self._cosine_horizon,
             packs=slots.packs,
-            takes_turns=slots.is_on_cpu and self.jit_compile is not False,
+            compiled_for_cpu=slots.is_on_cpu and self.jit_compile is not False,
             dtypes=slots.dtypes,
             overwritten=slots.overwritten,
             decayed=slots.decayed,

@@ -40,7 +40,7 @@ class Plan:
     constants: rule.Constants
     cosine_horizon: int | None
     packs: tuple[Pack, ...] = dataclasses.field(hash=False)
-    takes_turns: bool  # whether XLA runs it on a CPU
+    compiled_for_cpu: bool
     dtypes: tuple[str, ...]  # of each variable's arithmetic
     overwritten: frozenset[int]
     decayed: frozenset[int]

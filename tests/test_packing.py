@@ -3,7 +3,7 @@ import math
 import keras
 import numpy as np
 import pytest
-from support import apply, assert_all_close, value
+from support import apply, assert_all_close, only_on, value
 from twin import Twin
 
 from adam_hp_tf import AdamHP, _packing
@@ -26,6 +26,48 @@ def test_many_packs_match_the_twin_and_hold_no_more_than_the_moments(horizon, va
     assert len(optimizer.slots.packs) == 4
     sizes = [math.prod(x.shape) for x in optimizer.variables]
     assert sum(size for size in sizes if size > 1) == values * sum(map(math.prod, SHAPES))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        pytest.param([(24,), (2, 8)] * 12, id="repeated, in rows of eight"),
+        pytest.param([(3,), (), (2, 5), (0,)] * 8, id="repeated, with no common row"),
+        pytest.param([(1500, 1401)], id="in blocks on PyTorch, the last one short"),
+    ],
+)
+def test_every_coordinate_gets_its_own_step(shapes):
+    rng = np.random.default_rng(0)
+    xs = [keras.Variable(rng.normal(size=shape), dtype="float32") for shape in shapes]
+    optimizer, twin = AdamHP(10**7, 100), Twin(map(value, xs), 10**7, 100)
+    for _ in range(3):
+        gradients = [np.float32(rng.normal(size=shape)) for shape in shapes]
+        apply(optimizer, gradients, xs)
+        twin.apply(gradients)
+    assert_all_close(xs, twin.x)
+
+
+@only_on("jax")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight_decay": 0.1, "global_clipnorm": 1.0},
+        {"clipnorm": 1.0, "use_ema": True},
+        {"skip_nonfinite": True, "clipvalue": 1.0},
+        {"gradient_accumulation_steps": 2},
+    ],
+    ids="+".join,
+)
+def test_a_compiled_update_holds_no_copy_of_a_large_tensor(options):
+    import jax
+
+    xs, optimizer = [keras.Variable("ones", (512, 512)) for _ in range(3)], AdamHP(100, **options)
+    optimizer.build(xs)
+    weights, state = [x.value for x in xs], [x.value for x in optimizer.variables]
+    update = jax.jit(lambda w, s, g: optimizer.stateless_apply(s, g, w), donate_argnums=(0, 1))
+    memory = update.lower(weights, state, weights).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < weights[0].nbytes
 
 
 def test_each_variable_is_in_one_pack_within_the_limits():

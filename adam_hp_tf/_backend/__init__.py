@@ -13,6 +13,7 @@ assign_everywhere(variable, x) assigns on every replica, from any context
 can_compile(function, x)       whether XLA takes `function` on a tensor like `x`
 in_place(step, variables, jit) a function that assigns `step(values, *inputs)` to `variables`
 traced(function, jit, eager)   `function`, traced once where that makes it faster
+elementwise(function)          `function(constants, *tensors)`, by blocks where that is faster
 seldom_called(function)        `function`, in the form that costs least over a few calls
 gradient(function, weights)    the dense gradient of `function(weights)[0]`, and its `[1]`
 private_randomness()           a context that leaves the backend's global generator as it was

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 from keras import Variable, ops, tree
 
+from adam_hp_tf._backend.plain import unchanged
 from adam_hp_tf._backend.single_replica import *  # noqa: F403
 
 native = jax.numpy
+elementwise = unchanged
 private_randomness = contextlib.nullcontext
 seldom_called = jax.jit  # or JAX would compile each operation apart, for each shape
 

@@ -11,7 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from adam_hp_tf._backend.plain import unchanged
+
 native = keras.ops
+elementwise = seldom_called = unchanged
 as_written = tf.autograph.experimental.do_not_convert
 outside_traces = tf.init_scope
 private_randomness = contextlib.nullcontext
@@ -150,10 +153,6 @@ def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[...
     if eager:
         return function
     return tf.function(function, jit_compile=jit, autograph=False, reduce_retracing=True)
-
-
-def seldom_called(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
 
 
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[tf.Tensor], Any]:

@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from keras import Variable, ops, tree
 
+from adam_hp_tf._backend.plain import unchanged
 from adam_hp_tf._backend.single_replica import *  # noqa: F403
+
+BLOCK = 2**19  # elements; a CPU gets a much larger temporary from the system, a page at a time
 
 native = torch
 private_randomness = torch.random.fork_rng
+seldom_called = unchanged
 
 
 def to_dense(x: Any, dtype: str) -> torch.Tensor:
@@ -18,7 +22,11 @@ def to_dense(x: Any, dtype: str) -> torch.Tensor:
 
 
 def is_sharded(variable: Any) -> bool:
-    return hasattr(variable.value.data, "placements")
+    return _is_spread(variable.value.data)
+
+
+def _is_spread(x: torch.Tensor) -> bool:
+    return hasattr(x, "placements")
 
 
 def xla_runs_on_cpu(variable: Any) -> bool:
@@ -47,8 +55,23 @@ def traced(function: Callable[..., Any], jit: bool, eager: bool) -> Callable[...
     return function
 
 
-def seldom_called(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
+def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    def in_blocks(constants: Any, *tensors: torch.Tensor) -> Any:
+        first = tensors[0]
+        if first.numel() <= 4 * BLOCK or not first.is_cpu or _is_spread(first):
+            return function(constants, *tensors)
+        wholes: list[torch.Tensor] = []
+        flat = [x.reshape(-1) for x in tensors]
+        for start in range(0, first.numel(), BLOCK):
+            block = slice(start, start + BLOCK)
+            result = function(constants, *(x[block] for x in flat))
+            parts = tree.flatten(result)
+            wholes = wholes or [part.new_empty(first.shape) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole.view(-1)[block] = part
+        return tree.pack_sequence_as(result, wholes)
+
+    return in_blocks
 
 
 def gradient(function: Callable[..., Any], weights: list[Any]) -> tuple[list[Any], Any]:

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from adam_hp_tf._backend.plain import unchanged
+
+as_written = unchanged
 outside_traces = contextlib.nullcontext
-
-
-def as_written(function: Any) -> Any:
-    return function
 
 
 def has_shape(x: Any, shape: tuple[int, ...]) -> bool:
