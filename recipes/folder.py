@@ -15,7 +15,8 @@ import numpy as np
 from .config import RecipeError
 
 SETTINGS = "settings.json"
-RESULTS = ("checkpoint.npz", "model.keras", "result.json", "report.png")
+CHECKPOINT = "checkpoint.npz"
+RESULTS = (CHECKPOINT, "model.keras", "result.json", "report.png")
 EVENTS = ("training", "monitor")
 
 
@@ -77,7 +78,7 @@ def how_to_resume(folder: Path | str | None) -> str:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoint = path / "checkpoint.npz"
+        self.checkpoint = path / CHECKPOINT
         self.training_events, self.monitor_events = (path / name for name in EVENTS)
 
     def save(self, model: keras.Model, progress: dict[str, Any]) -> None:
