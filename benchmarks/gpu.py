@@ -50,7 +50,8 @@ def main(recipe_flags: list[str]) -> None:
         [sys.executable, "-c", "import jax; jax.devices('cuda')"], capture_output=True
     ).returncode:
         sys.exit("JAX finds no GPU. Install it with: pip install 'jax[cuda12]'")
-    tests = [f"tests/test_{name}.py" for name in ("arithmetic", "options", "saving", "arguments")]
+    subjects = "arithmetic", "options", "packing", "saving", "arguments"
+    tests = [f"tests/test_{subject}.py" for subject in subjects]
     failed = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode
     del os.environ["JAX_DEFAULT_MATMUL_PRECISION"]
     share = bandwidth_share()

@@ -19,6 +19,7 @@ def mixed(tensors: int, scale: int = 1) -> list[tuple[int, ...]]:
 
 
 CASES = {
+    "4 tensors, 32,000": mixed(4),
     "400 tensors, 6M": mixed(400),
     "4,000 tensors, 62M": mixed(4000),
     "400 tensors, 61M": mixed(400, 10),
