@@ -5,6 +5,7 @@ unscale, accumulate, clip, decay, update, constrain, average. Unscaling commutes
 the first two, so it waits for the compiled part, where it costs no pass over memory.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -243,7 +244,6 @@ class Pipeline(keras.optimizers.Optimizer):
             constants=self.constants,
             cosine_horizon=self._cosine_horizon,
             packs=slots.packs,
-            compiled_for_cpu=slots.is_on_cpu and self.jit_compile is not False,
             dtypes=slots.dtypes,
             overwritten=slots.overwritten,
             decayed=slots.decayed,
@@ -255,11 +255,12 @@ class Pipeline(keras.optimizers.Optimizer):
             ema_momentum=self.ema_momentum,
             ema_overwrite_frequency=self.ema_overwrite_frequency,
         )
-        if plan not in slots.updaters:
+        if (key := (plan, self.jit_compile)) not in slots.updaters:
             jit = slots.can_compile() if self.jit_compile == "auto" else bool(self.jit_compile)
+            plan = dataclasses.replace(plan, compiled_for_cpu=jit and slots.is_on_cpu)
             run = functools.partial(_steps.run, plan)
-            slots.updaters[plan] = backend.in_place(run, slots.state.needed_by(plan), jit)
-        return slots.updaters[plan]
+            slots.updaters[key] = backend.in_place(run, slots.state.needed_by(plan), jit)
+        return slots.updaters[key]
 
 
 def _is_mixed_float16() -> bool:

@@ -40,7 +40,6 @@ class Plan:
     constants: rule.Constants
     cosine_horizon: int | None
     packs: tuple[Pack, ...] = dataclasses.field(hash=False)
-    compiled_for_cpu: bool
     dtypes: tuple[str, ...]  # of each variable's arithmetic
     overwritten: frozenset[int]
     decayed: frozenset[int]
@@ -51,6 +50,7 @@ class Plan:
     clipping: _clipping.Limits
     ema_momentum: float
     ema_overwrite_frequency: int | None
+    compiled_for_cpu: bool = False
 
 
 def pick(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:

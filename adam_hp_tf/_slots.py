@@ -28,7 +28,9 @@ class Slots:
     packs: tuple[Pack, ...]
     overwritten: frozenset[int]
     decayed: frozenset[int]
-    updaters: dict[Plan, Callable[..., None]] = dataclasses.field(default_factory=dict)
+    updaters: dict[tuple[Plan, bool | str], Callable[..., None]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @functools.cached_property
     def dtypes(self) -> tuple[str, ...]:
