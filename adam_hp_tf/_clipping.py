@@ -52,7 +52,8 @@ def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensor
     shrink = ops.where(overflows, ones * 2.0 ** (-0.75 * rule.limits(squares).maxexp), ones)
 
     def measure_again() -> Tensor:
-        # Never negative, but XLA would spread a factor that sums share over a whole tensor.
+        # This is `shrink` for each gradient, but XLA cannot tell. It would broadcast one
+        # shared factor into a temporary as large as a gradient.
         factors = ops.where(each_square < 0, ones, shrink)
         return combined(squared_norms(scaled(gradients, factors)))
 

@@ -38,10 +38,10 @@ def descend(
         if pack.members[0] in positions:
             new = next_moments_from_rows(plan, g, positions[pack.members[0]], moments[k])
         else:
-            new = backend.elementwise(rule.next_moments)(plan.constants, g, *moments[k])
+            new = next_moments_from_dense(plan.constants, g, *moments[k])
         moves = moving_coordinates(pack, active)
         moments[k] = tuple(pick(moves, *pair) for pair in zip(new, moments[k], strict=True))
-        steps = backend.elementwise(step_from_moments)(coefficients[pack.dtype], *moments[k][:2])
+        steps = step_from_moments(coefficients[pack.dtype], *moments[k][:2])
         split = pack.split_by_rows if plan.compiled_for_cpu else pack.split
         for i, step in split(steps).items():
             if i in weights:
@@ -51,8 +51,12 @@ def descend(
     return weights, moments
 
 
+@backend.elementwise
 def step_from_moments(at: rule.Coefficients, m: Tensor, v: Tensor) -> Tensor:
     return rule.step(at, m, rule.denominator(at, m, v))
+
+
+next_moments_from_dense = backend.elementwise(rule.next_moments)
 
 
 def next_moments_from_rows(plan: Plan, rows: Tensor, positions: Tensor, old: Moments) -> Moments:

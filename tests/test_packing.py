@@ -12,16 +12,21 @@ from adam_hp_tf import AdamHP, _packing
 SHAPES = [(130, 130), *[(100, 100), (7,)] * 4, (), (3, 40, 150)]
 
 
-@pytest.mark.parametrize(("horizon", "values"), [(10**6, 2), (10**7, 3)])
-def test_many_packs_match_the_twin_and_hold_no_more_than_the_moments(horizon, values):
+def three_updates(shapes, horizon, **options):
     rng = np.random.default_rng(0)
-    xs = [keras.Variable(rng.normal(size=shape), dtype="float32") for shape in SHAPES]
-    optimizer = AdamHP(horizon, 100, global_clipnorm=1.0)
-    twin = Twin(map(value, xs), horizon, 100, global_clipnorm=1.0)
+    xs = [keras.Variable(rng.normal(size=shape), dtype="float32") for shape in shapes]
+    optimizer = AdamHP(horizon, 100, **options)
+    twin = Twin(map(value, xs), horizon, 100, **options)
     for _ in range(3):
-        gradients = [np.float32(rng.normal(size=shape)) for shape in SHAPES]
+        gradients = [np.float32(rng.normal(size=shape)) for shape in shapes]
         apply(optimizer, gradients, xs)
         twin.apply(gradients)
+    return optimizer, xs, twin
+
+
+@pytest.mark.parametrize(("horizon", "values"), [(10**6, 2), (10**7, 3)])
+def test_many_packs_match_the_twin_and_hold_no_more_than_the_moments(horizon, values):
+    optimizer, xs, twin = three_updates(SHAPES, horizon, global_clipnorm=1.0)
     assert_all_close(xs, twin.x)
     assert len(optimizer.slots.packs) == 4
     sizes = [math.prod(x.shape) for x in optimizer.variables]
@@ -37,13 +42,7 @@ def test_many_packs_match_the_twin_and_hold_no_more_than_the_moments(horizon, va
     ],
 )
 def test_every_coordinate_gets_its_own_step(shapes):
-    rng = np.random.default_rng(0)
-    xs = [keras.Variable(rng.normal(size=shape), dtype="float32") for shape in shapes]
-    optimizer, twin = AdamHP(10**7, 100), Twin(map(value, xs), 10**7, 100)
-    for _ in range(3):
-        gradients = [np.float32(rng.normal(size=shape)) for shape in shapes]
-        apply(optimizer, gradients, xs)
-        twin.apply(gradients)
+    _, xs, twin = three_updates(shapes, 10**7)
     assert_all_close(xs, twin.x)
 
 

@@ -3,8 +3,6 @@
 import collections
 import math
 
-import numpy as np
-
 from adam_hp_tf.monitor import dashboard, findings
 from adam_hp_tf.monitor.adaptivity import Reading
 from adam_hp_tf.monitor.estimators import Gradients, Trends, norm_from
@@ -32,17 +30,18 @@ class Recorder:
         self.events.write_summary(done + 1, dashboard.layout())
 
     def add_gradients(self, step: int, gradients: Gradients, model_name: str) -> None:
+        layers = _layers(gradients, model_name)
         scalars = gradients.scalars()
         scalars |= self.trends.add(step, scalars)
         if gradients.norm_sq is not None:
-            for layer, norm_sq in _by_layer(gradients, gradients.norm_sq, model_name).items():
+            for layer, norm_sq in sum_by_layer(layers, gradients.norm_sq).items():
                 scalars[f"layers/{layer}/gradient_norm"] = norm_from(norm_sq)
         self._add(step, scalars)
-        layer_sq = _by_layer(gradients, gradients.stochastic_sq, model_name)
+        layer_sq = sum_by_layer(layers, gradients.stochastic_sq)
         self.report(step, self.gradient_watch.look(step, scalars, layer_sq))
 
     def check_finite(self, step: int, gradients: Gradients, model_name: str) -> None:
-        layer_sq = _by_layer(gradients, gradients.stochastic_sq, model_name)
+        layer_sq = sum_by_layer(_layers(gradients, model_name), gradients.stochastic_sq)
         self.report(step, findings.in_nonfinite(layer_sq))
 
     def add_reading(self, step: int, reading: Reading) -> None:
@@ -86,5 +85,5 @@ class Recorder:
         ]
 
 
-def _by_layer(gradients: Gradients, values: np.ndarray, model_name: str) -> dict[str, float]:
-    return sum_by_layer([layer_of(x, model_name) for x in gradients.variables], values)
+def _layers(gradients: Gradients, model_name: str) -> list[str]:
+    return [layer_of(x, model_name) for x in gradients.variables]
