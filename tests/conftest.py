@@ -12,6 +12,7 @@ import pytest  # noqa: E402
 # Two logical devices stand in for two accelerators.
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
+    from tensorflow.python.framework.config import disable_op_determinism
 
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -26,6 +27,8 @@ def fresh_keras():
     yield
     keras.config.set_floatx("float32")
     keras.backend.clear_session(free_memory=False)
+    if keras.backend.backend() == "tensorflow":
+        disable_op_determinism()  # the recipes turn it on, and Keras then does without XLA
 
 
 @pytest.fixture
