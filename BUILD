@@ -47,11 +47,16 @@ py_library(
         exclude = ["tests/**/test_*.py"],
     ),
     data = glob([
+        ".ci/*",
         "docs/*.md",
         "tests/fixtures/*",
     ]) + [
+        ".python-version",
+        "Makefile",
         "README.md",
+        "constraints.txt",
         "pyproject.toml",
+        "setup.py",
     ],
     deps = [":recipes_lib"],
 )

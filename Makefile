@@ -1,33 +1,70 @@
-PYTHON ?= python3
+VERSION := $(strip $(shell cat .python-version))
 BIN := .venv/bin
+LATEST := build/latest
+PYTEST := $(BIN)/python -m pytest -q -p no:cacheprovider
+PIP := $(BIN)/python -m pip
+INSTALL := $(PIP) install -qq --constraint constraints.txt --build-constraint constraints.txt
 
-.PHONY: run test test-tensorflow test-jax lint benchmark
+# The first of these names to run that version. `make PYTHON=path` gives another.
+PYTHON := python$(VERSION) python3
+HAS_VERSION = $(filter $(VERSION).%,$(shell $(name) --version 2>/dev/null))
+MISSING = Install Python $(VERSION) and put python$(VERSION) on PATH, or run make PYTHON=its/path
+INTERPRETER = $(or $(firstword $(foreach name,$(PYTHON),$(if $(HAS_VERSION),$(name)))),$(error $(MISSING)))
+
+.PHONY: run test test-tensorflow test-jax test-torch lint benchmark install-dev constraints
 
 run: .venv/installed
 	$(BIN)/adam-hp-resnet
 	$(BIN)/adam-hp-transformer
 
 # Keras fixes its backend at import, so each backend has a process of its own.
-test: .venv/installed-dev
+test: install-dev
 	$(MAKE) -j2 test-tensorflow test-jax
 
-test-tensorflow test-jax: .venv/installed-dev
-	KERAS_BACKEND=$(@:test-%=%) $(BIN)/python -m pytest -q -p no:cacheprovider
+test-tensorflow test-jax: install-dev
+	KERAS_BACKEND=$(@:test-%=%) $(PYTEST)
 
-lint: .venv/installed-dev
+test-torch: .venv/installed-torch
+	KERAS_BACKEND=torch $(PYTEST) --ignore tests/commands
+
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/installed-dev
-	$(BIN)/pip install -q torch==2.13.0
+benchmark: .venv/installed-torch
 	$(BIN)/python -m benchmarks.speed
 
-.venv/installed: setup.py
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+install-dev: .venv/installed-dev
+
+# In an environment of its own, so that nothing installed by hand gets into the file.
+constraints:
+	$(INTERPRETER) -m venv --clear $(LATEST)
+	$(LATEST)/bin/python -m pip install -qq --upgrade pip setuptools -e ".[dev,torch]"
+	echo '# The exact versions that `make` installs. `make constraints` renews them.' > $(LATEST)/list
+	$(LATEST)/bin/python -m pip freeze --all --exclude-editable >> $(LATEST)/list
+	mv $(LATEST)/list constraints.txt
+	rm -rf $(LATEST)
+
+# Asking its pip also finds a .venv that is half made, or whose Python is gone.
+ifeq ($(findstring (python $(VERSION)),$(shell $(PIP) --version 2>/dev/null)),)
+.PHONY: .venv/pyvenv.cfg
+endif
+
+.venv/pyvenv.cfg:
+	rm -rf .venv
+	$(INTERPRETER) -m venv .venv
+
+# pip goes first, since the one that comes with Python may lack --build-constraint.
+.venv/installed: .venv/pyvenv.cfg constraints.txt setup.py
+	$(PIP) install -qq --constraint constraints.txt pip
+	$(INSTALL) -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -e ".[dev]"
+	$(INSTALL) -e ".[dev]"
+	touch $@
+
+.venv/installed-torch: .venv/installed-dev
+	$(INSTALL) -e ".[torch]"
 	touch $@

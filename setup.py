@@ -12,7 +12,7 @@ setup(
     long_description=Path("README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     packages=[
         *find_packages(include=["adam_hp_tf*"]),
         "adam_hp_recipes",
@@ -20,20 +20,30 @@ setup(
     ],
     package_dir={"adam_hp_tf": "adam_hp_tf", "adam_hp_recipes": "recipes"},
     package_data={"": ["py.typed"]},
-    # `.ci/run` tests these lower bounds, which it reads from here.
     install_requires=[
-        "absl-py>=2.1.0",
-        "importlib_resources>=6.4.0",  # TFDS needs it and does not say so
-        "keras>=3.12.0",
-        "matplotlib>=3.9.0",
-        "numpy>=2.1.0",
-        "pillow>=11.3.0",
-        "scikit-learn>=1.5.0",
+        "absl-py>=2.5.1",
+        "importlib_resources>=7.1.0",  # TFDS needs it and does not say so
+        "keras>=3.16.0",
+        "matplotlib>=3.11.2",
+        "numpy>=2.5.5,<2.6",  # TensorFlow 2.22 fails at import with NumPy 2.6
+        "pillow>=13.1.0",
+        "scikit-learn>=1.10.0",
         "tensorboard>=2.22.0",
         "tensorflow>=2.22.1",
         "tensorflow-datasets>=4.9.10",
     ],
-    extras_require={"dev": ["jax>=0.10.2", "mypy", "optax", "playwright", "pytest", "ruff"]},
+    extras_require={
+        "dev": [
+            "build>=1.6.1",
+            "jax>=0.12.2",
+            "mypy>=2.5.0",
+            "optax>=0.2.9",
+            "playwright>=1.66.1",
+            "pytest>=9.2.0",
+            "ruff>=0.17.8",
+        ],
+        "torch": ["torch>=2.16.0"],  # gigabytes, so `make test` does without it
+    },
     entry_points={
         "console_scripts": [
             f"adam-hp-{name} = adam_hp_recipes.{name}:main"

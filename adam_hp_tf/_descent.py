@@ -8,7 +8,7 @@ from adam_hp_tf._packing import Pack
 from adam_hp_tf._plan import Plan, State, cast_like, pick
 from adam_hp_tf.rule import Tensor, Tensors
 
-Moments = tuple[Tensor, ...]
+type Moments = tuple[Tensor, ...]
 
 
 def descend(
@@ -82,5 +82,5 @@ def moving_coordinates(pack: Pack, active: Tensors) -> Tensor:
     flags = [active.get(i, False) for i in pack.members]
     if all(flag is flags[0] for flag in flags):
         return flags[0]
-    masks = map(ops.broadcast_to, map(ops.convert_to_tensor, flags), pack.shapes)
+    masks = map(ops.broadcast_to, map(ops.convert_to_tensor, flags), pack.shapes, strict=True)
     return pack.join(list(masks))

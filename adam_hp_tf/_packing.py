@@ -70,7 +70,8 @@ class Pack:
         return self._by_index([ops.take(rows, span, axis=0) for span in spans], ops)
 
     def _by_index(self, parts: list[Tensor], library: Any) -> dict[int, Tensor]:
-        return dict(zip(self.members, map(library.reshape, parts, self.shapes), strict=True))
+        shaped = map(library.reshape, parts, self.shapes, strict=True)
+        return dict(zip(self.members, shaped, strict=True))
 
 
 def arrange(

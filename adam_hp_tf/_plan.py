@@ -25,7 +25,7 @@ class State(NamedTuple):
     skipped_updates: Tensor
     last_eta: Tensor  # the scheduled η of the last update
 
-    def needed_by(self, plan: "Plan") -> "State":
+    def needed_by(self, plan: Plan) -> State:
         """Without the idle counters, since a compiled call pays for each variable."""
         state = self if plan.skip_nonfinite else self._replace(skipped_updates=())
         if plan.accumulation_steps:

@@ -22,7 +22,7 @@ WEIGHTS_ALONE = (
     "To load the weights alone, as for fine-tuning, call `load_weights` before `compile`, "
     "or pass `compile=False` to `load_model`."
 )
-Saved = Mapping[str, np.ndarray]
+type Saved = Mapping[str, np.ndarray]
 
 
 def export(optimizer: Pipeline) -> dict[str, np.ndarray]:

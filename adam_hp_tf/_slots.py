@@ -14,7 +14,7 @@ from adam_hp_tf._plan import Plan, State, dtype_of
 
 MOMENTS = ("m", "v", "carry")
 SHORTEST_ROW = 8  # elements; below this, looking a row up costs more than reading its zeros
-Arrays = dict[tuple[str, int], np.ndarray]  # by kind of slot and index of the weight
+type Arrays = dict[tuple[str, int], np.ndarray]  # by kind of slot and index of the weight
 
 
 def working_dtype(dtype: str) -> str:

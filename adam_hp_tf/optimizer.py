@@ -20,7 +20,7 @@ SCHEDULES = ("constant", "cosine")
 def _fixed(name: str) -> Any:
     """An argument that can be read back and not set, since the state depends on it."""
 
-    def refuse(self: "AdamHP", value: Any) -> None:
+    def refuse(self: AdamHP, value: Any) -> None:
         raise AttributeError(f"`{name}` is fixed. Create a new AdamHP to use {name}={value!r}.")
 
     return property(lambda self: self._arguments[name], refuse)

@@ -15,8 +15,8 @@ import numpy as np
 
 from adam_hp_tf._backend import ops
 
-Tensor = Any
-Tensors = dict[int, Tensor]
+type Tensor = Any
+type Tensors = dict[int, Tensor]
 
 WARMUP = 0.05  # of the horizon, under the cosine schedule
 

@@ -49,7 +49,7 @@ def main(recipe_flags: list[str]) -> None:
     if subprocess.run(
         [sys.executable, "-c", "import jax; jax.devices('cuda')"], capture_output=True
     ).returncode:
-        sys.exit("JAX finds no GPU. Install it with: pip install 'jax[cuda12]'")
+        sys.exit("JAX finds no GPU. Install it with: pip install 'jax[cuda13]'")
     subjects = "arithmetic", "options", "packing", "saving", "arguments"
     tests = [f"tests/test_{subject}.py" for subject in subjects]
     failed = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode

@@ -2,7 +2,7 @@
 
 import keras
 
-Shapes = list[tuple[int, ...]]
+type Shapes = list[tuple[int, ...]]
 
 
 def application(name: str) -> Shapes:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-Times = dict[str, list[float]]
+type Times = dict[str, list[float]]
 
 
 def seconds(function: Callable[[], object], calls: int = 1) -> float:
@@ -17,15 +17,18 @@ def seconds(function: Callable[[], object], calls: int = 1) -> float:
 
 
 def interleaved(
-    rivals: dict[str, Callable[[], object]], rounds: int = 15, period: int = 1
+    rivals: dict[str, Callable[[], object]],
+    rounds: int = 15,
+    period: int = 1,
+    measure: Callable[..., float] = seconds,
 ) -> Times:
     """Seconds a call in each round, compilation left out.
 
     A turn lasts 40 ms or more, and its calls are a multiple of `period`.
     """
     for function in rivals.values():
-        seconds(function, period)
-    calls = {n: period * math.ceil(0.04 / period / seconds(f, period)) for n, f in rivals.items()}
+        measure(function, period)
+    calls = {n: period * math.ceil(0.04 / period / measure(f, period)) for n, f in rivals.items()}
     times: Times = {name: [] for name in rivals}
     for _ in range(rounds):
         # A library's threads spin for a while after its turn, at the next one's cost.
@@ -33,7 +36,7 @@ def interleaved(
             time.sleep(0.03)
             if calls[name] > 1:
                 rivals[name]()
-            times[name].append(seconds(rivals[name], calls[name]))
+            times[name].append(measure(rivals[name], calls[name]))
     return times
 
 

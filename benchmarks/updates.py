@@ -9,7 +9,7 @@ import numpy as np
 from adam_hp_tf import AdamHP
 from benchmarks.shapes import Shapes
 
-Update = Callable[[], object]
+type Update = Callable[[], object]
 LOOKUPS = 4096  # rows of an embedding in one batch
 
 

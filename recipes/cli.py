@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from absl import flags
 
 from .config import BASELINES, VARIANTS, Config, RecipeError
 
-Define = Callable[..., Any]  # declares a flag, given `name` and `flag_values`
+type Define = Callable[..., Any]  # declares a flag, given `name` and `flag_values`
 
 
 def _flag(define: Define, **options: Any) -> Define:
@@ -122,7 +122,7 @@ def import_quietly(module: str) -> Any:
 
 
 @contextlib.contextmanager
-def errors_in_one_line() -> Iterator[None]:
+def errors_in_one_line() -> Generator[None]:
     try:
         yield
     except (RecipeError, OSError) as error:

@@ -46,7 +46,7 @@ class Config:
     context: int = 64  # characters
     dropout: float = 0.0
 
-    def with_flags(self, flags: dict[str, Any]) -> "Config":
+    def with_flags(self, flags: dict[str, Any]) -> Config:
         """Applies flags, and drops what the preset chose for settings that they replace."""
         for first, second in [("c0", "learning_rate"), ("dataset", "data_path")]:
             if first in flags and second in flags:

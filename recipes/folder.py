@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ SETTINGS = "settings.json"
 CHECKPOINT = "checkpoint.npz"
 RESULTS = (CHECKPOINT, "model.keras", "result.json", "report.png")
 EVENTS = ("training", "monitor")
+CHECKSUM = "the checksum of the data (--data_path or --dataset)"  # one of the settings
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Generator[Path]:
     """Yields a path to write to, which then takes the place of `path` in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{path.name}")
@@ -43,14 +44,21 @@ def read_json(path: Path) -> Any:
         raise RecipeError(f"{path} is damaged: {error}") from None
 
 
-def claim(folder: Path, command: str, settings: dict[str, Any], is_chief: bool = True) -> None:
-    """Marks a folder as the command's. `settings` are keyed by how a user sets them."""
-    _refuse_overwriting(folder, command, settings)
+def claim(
+    folder: Path, command: str, settings: dict[str, Any], is_chief: bool = True, data_hint: str = ""
+) -> None:
+    """Marks a folder as the command's. `settings` are keyed by how a user sets them.
+
+    `data_hint` ends the refusal if the data has changed.
+    """
+    _refuse_overwriting(folder, command, settings, data_hint)
     if is_chief:
         write_json(folder / SETTINGS, {"command": command} | settings)
 
 
-def _refuse_overwriting(folder: Path, command: str, settings: dict[str, Any]) -> None:
+def _refuse_overwriting(
+    folder: Path, command: str, settings: dict[str, Any], data_hint: str
+) -> None:
     elsewhere = "Give another --output_dir."
     if not (folder / SETTINGS).exists():
         if taken := [name for name in (*RESULTS, *EVENTS) if (folder / name).exists()]:
@@ -65,9 +73,10 @@ def _refuse_overwriting(folder: Path, command: str, settings: dict[str, Any]) ->
     # Until something is saved, a run may start over with other settings.
     results = [*(folder / name for name in RESULTS), *folder.glob(f"*/{SETTINGS}")]
     if changes and any(path.exists() for path in results):
+        hint = data_hint if saved.get(CHECKSUM) != settings.get(CHECKSUM) else ""
         raise RecipeError(
             f"{folder} cannot be resumed: {'; '.join(changes)}. "
-            "Undo that, or give another --output_dir."
+            f"Undo that, or give another --output_dir. {hint}".strip()
         )
 
 

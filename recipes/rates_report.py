@@ -88,7 +88,7 @@ def draw(result: dict[str, Any]) -> Figure:
                 label=f"{oracle}: slope {slope:.2f}",
             )
         axes.set(title=name, xlabel="T", ylabel=f"95% quantile of the {mean}")
-        largest = map(max, *result["max_gradient_sq"][variant].values())
+        largest = map(max, *result["max_gradient_sq"][variant].values(), strict=True)
         bounded.semilogx(horizons, list(largest), "o-", label=name)
         quantiles = result["confidence"][variant]
         confidence.semilogx(

@@ -17,7 +17,8 @@ DIMENSION, SMOOTHNESS, SIGMA0 = 10, 3.0, 3.0
 START = np.linspace(1, 4, DIMENSION) * (-1.0) ** np.arange(DIMENSION)
 SETTINGS: dict[str, Any] = {"c0": 1.0, "beta_1": 0.9, "epsilon_0": 1e-8}
 
-Oracle = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # from ∇f and uniform noise of its shape
+# From ∇f and uniform noise of its shape.
+type Oracle = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def objective(x: np.ndarray) -> float:

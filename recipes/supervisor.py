@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import keras
@@ -46,7 +46,7 @@ class Supervisor(keras.callbacks.Callback):
         )
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> Generator[None]:
         """Within this, Ctrl-C and SIGTERM wait for the end of the update and a checkpoint."""
 
         def remember(number: int, frame: Any) -> None:

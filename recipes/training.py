@@ -17,7 +17,7 @@ from .building import build_model, compiled_model
 from .config import Config
 from .data import batches, images, text
 from .devices import Devices, connect
-from .folder import RunFolder, claim, replacing, write_json
+from .folder import CHECKSUM, RunFolder, claim, replacing, write_json
 from .supervisor import Supervisor
 
 # These may change on a resume. The data is compared by its checksum, not by where it lies.
@@ -58,7 +58,7 @@ def fit(config: Config, data: batches.Data, devices: Devices) -> tuple[keras.Mod
     keras.config.set_dtype_policy(config.precision)
     with devices.scope():
         model = compiled_model(config, data, devices)
-        claim(folder.path, f"adam-hp-{config.recipe}", settings_of(config, data), devices.is_chief)
+        claim_folder(f"adam-hp-{config.recipe}", config, data, devices)
         progress = folder.restore(model)
         if devices.is_chief:
             folder.rewind_events(progress["event_sizes"])
@@ -107,11 +107,17 @@ def result_of(
     }
 
 
+def claim_folder(command: str, config: Config, data: batches.Data, devices: Devices) -> None:
+    is_help_text = config.recipe == "transformer" and not (config.data_path or config.dataset)
+    hint = text.FROM_ANOTHER_PYTHON if is_help_text else ""
+    claim(Path(str(config.output_dir)), command, settings_of(config, data), devices.is_chief, hint)
+
+
 def settings_of(config: Config, data: batches.Data) -> dict[str, Any]:
     """All that decides a run's result."""
     fields = dataclasses.asdict(config).items()
     flags = {f"--{name}": value for name, value in fields if name not in HARMLESS.split()}
     return flags | {
-        "the checksum of the data (--data_path or --dataset)": data.checksum,
+        CHECKSUM: data.checksum,
         "KERAS_BACKEND": keras.backend.backend(),
     }

@@ -16,18 +16,18 @@ from adam_hp_tf.monitor.events import EventLog
 from . import report, training
 from .config import BASELINES, Config
 from .devices import Devices, connect
-from .folder import claim, how_to_resume, read_json, write_json
+from .folder import how_to_resume, read_json, write_json
 from .supervisor import Diverged
 
 # The middle of each grid. Neighbours are a factor of √10 apart.
 CENTRES = {"c0": 0.03, "learning_rate": 3e-3}
-Trial = dict[str, Any]
+type Trial = dict[str, Any]
 
 
 def sweep(config: Config, optimizers: list[str], count: int) -> None:
     devices, data = connect(config), training.load_data(config)
     folder = Path(str(config.output_dir))
-    claim(folder, "adam-hp-sweep", training.settings_of(config, data), devices.is_chief)
+    training.claim_folder("adam-hp-sweep", config, data, devices)
     planned = plan(optimizers, count, config.steps)
     bar = keras.utils.Progbar(len(planned), verbose=int(devices.is_chief), unit_name="trial")
     trials: list[Trial] = []

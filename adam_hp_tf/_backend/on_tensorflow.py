@@ -92,7 +92,7 @@ def can_compile(function: Callable[..., Any], x: Any) -> bool:
     try:
         with tf.init_scope():
             trial.experimental_get_compiler_ir(tf.TensorSpec(x.shape, x.dtype))(stage="hlo")
-    except (TypeError, ValueError, AttributeError, NotImplementedError, tf.errors.OpError):
+    except TypeError, ValueError, AttributeError, NotImplementedError, tf.errors.OpError:
         return False
     return True
 

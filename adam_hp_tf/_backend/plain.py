@@ -1,8 +1,5 @@
 """For a backend that has nothing to add."""
 
-from collections.abc import Callable
-from typing import Any
 
-
-def unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
+def unchanged[Function](function: Function) -> Function:
     return function

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -56,7 +57,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         loss_fn: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(log_dir, str | os.PathLike) or os.path.isfile(log_dir):  # noqa: PTH113
+        if not isinstance(log_dir, str | os.PathLike) or Path(log_dir).is_file():
             raise check.refuse("log_dir", log_dir, "the path of a folder")
         if not isinstance(optimizer, keras.optimizers.Optimizer | None):
             raise check.refuse("optimizer", optimizer, "a Keras optimizer")

@@ -42,7 +42,7 @@ class Gradients:
             return None
         return self.mean_sq - (1 - self.covered) * self.variance * max(self.sizes) / sum(self.sizes)
 
-    def restricted_to(self, variables: list[Any]) -> "Gradients":
+    def restricted_to(self, variables: list[Any]) -> Gradients:
         wanted = set(map(id, variables))
         kept = [i for i, x in enumerate(self.variables) if id(x) in wanted]
         variables = [self.variables[i] for i in kept]

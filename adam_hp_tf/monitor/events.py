@@ -15,8 +15,8 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-Curves = dict[str, list[tuple[int, float]]]
-Folder = str | os.PathLike[str]
+type Curves = dict[str, list[tuple[int, float]]]
+type Folder = str | os.PathLike[str]
 
 
 class Logged(NamedTuple):

@@ -14,7 +14,7 @@ NOISE = 10  # variance over ‖∇f‖²
 STREAK = 3  # looks in a row, so that one odd batch is no finding
 SETTLED = 5  # layers that start at zero hold back the gradient for a few updates
 
-Found = Iterator[tuple[str, str]]  # kinds and messages
+type Found = Iterator[tuple[str, str]]  # kinds and messages
 
 
 class Finding(NamedTuple):

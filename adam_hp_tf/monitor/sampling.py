@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -121,7 +121,7 @@ def map_leaves(function: Any, nest: Any) -> Any:
 
 
 @contextlib.contextmanager
-def private_randomness() -> Iterator[None]:
+def private_randomness() -> Generator[None]:
     """A dataset may augment with the global generators, which `fit` draws from too."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

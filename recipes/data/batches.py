@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-Batch = tuple[np.ndarray, ...]
+type Batch = tuple[np.ndarray, ...]
 
 
 class Data(Protocol):

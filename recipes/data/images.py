@@ -14,7 +14,7 @@ from . import catalogue, image_files
 from .batches import Batch
 
 DEFAULT_SIZE = 32
-Example = tuple[np.ndarray, int, bool]  # pixels, class, and whether it is for validation
+type Example = tuple[np.ndarray, int, bool]  # pixels, class, and whether it is for validation
 
 
 class Images:

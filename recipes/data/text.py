@@ -11,6 +11,12 @@ from . import catalogue
 from .batches import Batch
 
 LARGEST = 500_000_000  # bytes of a file, or characters of a dataset; each takes 4 bytes here
+FROM_ANOTHER_PYTHON = (
+    "Python's help text differs between its releases. If the run began on another, give "
+    "--data_path=help.txt after running this with that one: python -X utf8 -c "
+    "\"from pydoc_data.topics import topics; print(*topics.values(), sep='\\n', end='')\" "
+    "> help.txt"
+)
 
 
 class Text:

@@ -1,12 +1,16 @@
 import dataclasses
 import itertools
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from support import only_on
+from support import assert_same_bits, only_on
 
 from recipes import folder, training, trials
 from recipes.config import RecipeError
+from recipes.devices import Devices
 
 pytestmark = only_on("tensorflow")
 
@@ -56,3 +60,26 @@ def test_settings_may_change_only_until_something_is_saved(tiny_transformer):
     (path / "model.keras").write_text("trained, with its checkpoint deleted")
     config = dataclasses.replace(tiny_transformer, seed=3)
     assert_refused_and_untouched(command, config, "--seed was 2 and is now 3")
+
+
+def test_a_run_on_another_pythons_help_text_resumes_as_the_refusal_says(
+    tiny_transformer, tmp_path, monkeypatch
+):
+    topics = {"if": "The “if” statement\n" * 20, "for": "The “for” statement\n" * 20}
+    config = dataclasses.replace(tiny_transformer, data_path=None, steps=11, monitor_every=0)
+    with monkeypatch.context() as patch:
+        patch.setattr("pydoc_data.topics.topics", topics)
+        trained, _ = training.fit(config, training.load_data(config), Devices())
+    with pytest.raises(RecipeError, match="help text.*--data_path=help.txt") as refusal:
+        training.train(config)
+
+    # In the working folder, this takes the place of the standard library's.
+    (package := tmp_path / "pydoc_data").mkdir()
+    (package / "__init__.py").touch()
+    (package / "topics.py").write_text(f"topics = {topics!r}", "utf-8")
+    command = str(refusal.value).partition(": python ")[2]
+    subprocess.run(f"{shlex.quote(sys.executable)} {command}", shell=True, cwd=tmp_path, check=True)
+    config = config.with_flags({"data_path": str(tmp_path / "help.txt")})
+    resumed, _ = training.fit(config, training.load_data(config), Devices())
+    assert_same_bits(resumed.variables, trained.variables)
+    assert int(resumed.optimizer.iterations) == 11
