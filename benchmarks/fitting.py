@@ -1,7 +1,9 @@
 """Whole steps of `fit`, of which the update is only a part."""
 
 import statistics
+import time
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -42,7 +44,18 @@ MODELS: dict[str, tuple[Callable[[], keras.Model], int]] = {
 }
 
 
-def fitting(name: str, optimizer: keras.optimizers.Optimizer) -> updates.Update:
+class EpochTimer(keras.callbacks.Callback):
+    """On TensorFlow, `fit` may wait nearly as long again after its steps, which would hide them."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds = time.perf_counter() - self.start
+
+
+def fitting(name: str, optimizer: keras.optimizers.Optimizer) -> Callable[[], float]:
+    """A call of `fit` that returns the seconds of its steps."""
     build, steps = MODELS[name]
     model, rng = build(), np.random.default_rng(0)
     model.compile(optimizer, "mse")
@@ -52,7 +65,16 @@ def fitting(name: str, optimizer: keras.optimizers.Optimizer) -> updates.Update:
     )
     if model.inputs[0].dtype == "int32":
         x = (x * VOCABULARY).astype("int32")
-    return lambda: model.fit(x, y, batch_size=BATCH, verbose=0)
+
+    def fit() -> float:
+        model.fit(x, y, batch_size=BATCH, verbose=0, callbacks=[timer := EpochTimer()])
+        return timer.seconds
+
+    return fit
+
+
+def mean_seconds(fit: Callable[[], float], calls: int) -> float:
+    return statistics.mean(fit() for _ in range(calls))
 
 
 def time_fit(backend: str, names: list[str]) -> None:
@@ -60,7 +82,8 @@ def time_fit(backend: str, names: list[str]) -> None:
     timing.print_header(f"Whole steps of `fit` on {backend}", titles)
     for name in names:
         makers = {"ours": updates.ours, "theirs": updates.theirs, "control": updates.theirs}
-        times = timing.interleaved({k: fitting(name, make()) for k, make in makers.items()}, 31)
+        rivals = {k: fitting(name, make()) for k, make in makers.items()}
+        times = timing.interleaved(rivals, 31, measure=mean_seconds)
         milliseconds = 1000 * statistics.median(times["ours"]) / MODELS[name][1]
         ratios = [timing.speedups(times, k, "theirs") for k in ("ours", "control")]
         timing.print_row([name, f"{milliseconds:.2f}", *map(timing.with_spread, ratios)])
