@@ -66,8 +66,10 @@ class Slots:
         return {kind for kind, _, _ in self._stores()}
 
     def read(self) -> Arrays:
+        """An accumulator that its update has used reads as zero, as the next call will take it."""
+        spent = None if ops.convert_to_numpy(self.state.micro_batches) else "accumulator"
         return {
-            (kind, index): part
+            (kind, index): np.zeros_like(part) if kind == spent else part
             for kind, pack, variable in self._stores()
             for index, part in pack.split(ops.convert_to_numpy(variable), np).items()
         }

@@ -6,7 +6,7 @@ in `positions`: that one's has fewer rows, and stands for `gradient[positions]`.
 
 from adam_hp_tf import _clipping, rule
 from adam_hp_tf._backend import branch, ops
-from adam_hp_tf._descent import after, descend
+from adam_hp_tf._descent import descend
 from adam_hp_tf._plan import Plan, State, cast_like, dtype_of, pick
 from adam_hp_tf.rule import Tensor, Tensors
 
@@ -27,20 +27,16 @@ def run(
 
     state = accumulate(plan, state, gradients)
 
-    def update_and_clear() -> State:
+    def update_and_restart() -> State:
         active = {i: i in gradients or state.gradients_seen[i] > 0 for i in state.accumulators}
         new = update(plan, state, state.accumulators, {}, active, eta, decay)
         return new._replace(
-            # Cleared any sooner, each would first be copied, and in every call.
-            accumulators={
-                i: after(new.weights[i], ops.zeros_like(a)) for i, a in new.accumulators.items()
-            },
             gradients_seen=ops.zeros_like(state.gradients_seen),
             micro_batches=ops.zeros_like(state.micro_batches),
         )
 
     due = state.micro_batches >= plan.accumulation_steps
-    return branch(due, update_and_clear, lambda: state)
+    return branch(due, update_and_restart, lambda: state)
 
 
 def update(
@@ -94,7 +90,8 @@ def unscale(plan: Plan, gradients: Tensors) -> Tensors:
 
 def accumulate(plan: Plan, state: State, gradients: Tensors) -> State:
     """Keeps the mean gradient or, for a variable that is overwritten, the largest."""
-    totals = dict(state.accumulators)
+    # Cleared only now: in the update that reads them, a GPU would first copy each one.
+    totals = {i: ops.where(state.micro_batches > 0, a, 0) for i, a in state.accumulators.items()}
     for i, g in gradients.items():
         if i in plan.overwritten:
             totals[i] = ops.where(state.gradients_seen[i] > 0, ops.maximum(totals[i], g), g)

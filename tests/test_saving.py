@@ -71,6 +71,15 @@ def test_going_on_after_a_reload_is_like_never_stopping(reload, tmp_path):
     assert_same_bits(fit(other, epochs=2).weights, fit(model, epochs=2).weights)
 
 
+def test_a_saved_accumulator_holds_only_the_gradients_since_the_last_update():
+    x, optimizer, held = keras.Variable([0.0]), AdamHP(100, gradient_accumulation_steps=2), []
+    for gradient in (2.0, 4.0, 8.0):
+        apply(optimizer, [[gradient]], [x])
+        optimizer.save_own_variables(saved := {})
+        held.append(saved["accumulator_0"].item())
+    assert held == [1, 0, 4]
+
+
 def test_a_reload_under_mixed_float16(tmp_path):
     keras.config.set_dtype_policy("mixed_float16")
     model = fit(mlp(AdamHP(100, schedule="cosine")), epochs=3)
