@@ -215,6 +215,7 @@ def test_duplicate_rows_of_a_sparse_gradient_are_summed():
         import torch
 
         g = torch.sparse_coo_tensor(rows[None], values, (3, 2), check_invariants=True)
+        g = keras.ops.convert_to_tensor(g)  # moves it to Keras's device
     x = keras.Variable(np.zeros((3, 2), "float32"))
     AdamHP(100, learning_rate=1e-3, epsilon_0=640).apply([g], [x])
     assert_all_close([x], [[[0, 0], [-5e-4, -5e-4], [0, 0]]], atol=0)
