@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 SHAPES: list[tuple[int, ...]] = [(8192, 8192)] * 4
+TIMED = ["ResNet50", "GPT, 6 × 384", "BERT, 4 × 512"]
 LEAST_SHARE = 0.85
 NANOGPT = 1.4697  # its best validation loss, where ours is the last
 
@@ -24,14 +25,15 @@ def bandwidth_share(device: str = "cuda") -> float:
 
     from benchmarks import timing, updates
 
-    fused, parameters = updates.torch_fused_adam(SHAPES, device), sum(map(math.prod, SHAPES))
+    parameters = sum(map(math.prod, SHAPES))
     block = torch.ones(7 * parameters // 2, device=device)  # as many bytes in all
     wait = torch.get_device_module(device).synchronize
     times = timing.interleaved(
         {
             "memory": lambda: (block.neg_(), wait()),
             "AdamHP": updates.on_jax(updates.ours, SHAPES, "xla"),
-            "PyTorch fused Adam": lambda: (fused(), wait()),
+            "Keras Adam": updates.on_jax(updates.theirs, SHAPES, "xla"),
+            "PyTorch fused Adam": updates.torch_fused_adam(SHAPES, device),
         }
     )
     timing.print_header("Bandwidth", ["", "GB/s", "share of the memory's"])
@@ -54,7 +56,11 @@ def main(recipe_flags: list[str]) -> None:
     tests = [f"tests/test_{subject}.py" for subject in subjects]
     failed = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode
     del os.environ["JAX_DEFAULT_MATMUL_PRECISION"]
+    from benchmarks import fitting, speed
+
     share = bandwidth_share()
+    speed.time_updates("jax", TIMED, "cuda")
+    fitting.time_fit("jax", list(fitting.MODELS))
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--preset=shakespeare_gpu", f"--output_dir={folder}", *recipe_flags]
         subprocess.run([sys.executable, "-m", "recipes.transformer", *flags], check=True)

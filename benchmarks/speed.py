@@ -35,11 +35,12 @@ COLUMNS: dict[str, list[tuple[str, str, dict[str, Any]]]] = {
 }
 
 
-def time_updates(backend: str, names: list[str]) -> None:
+def time_updates(backend: str, names: list[str], device: str = "cpu") -> None:
     from benchmarks import shapes, timing, updates
 
     build = getattr(updates, f"on_{backend}")
-    peers = {"Optax": updates.optax_adam, "PyTorch fused": updates.torch_fused_adam}
+    fused = functools.partial(updates.torch_fused_adam, device=device)
+    peers = {"Optax": updates.optax_adam, "PyTorch fused": fused}
     titles = [title for title, _, _ in COLUMNS[backend]] + list(peers)
     timing.print_header(f"One update on {backend}", ["model", "tensors, size", "ms", *titles])
     medians: dict[str, list[float]] = {}

@@ -103,4 +103,5 @@ def torch_fused_adam(shapes: Shapes, device: str = "cpu") -> Update:
     weights = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
     for x, g in zip(weights, noise(shapes), strict=True):
         x.grad = torch.from_numpy(g).to(device)
-    return torch.optim.Adam(weights, fused=True).step
+    adam, wait = torch.optim.Adam(weights, fused=True), torch.get_device_module(device).synchronize
+    return lambda: (adam.step(), wait())
