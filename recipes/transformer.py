@@ -15,7 +15,7 @@ _preset = functools.partial(Config, "transformer")
 
 PRESETS = {
     "quick": _preset(None, depth=2, width=128, steps=500, batch_size=12, c0=0.08),
-    # These two have the sizes of nanoGPT's laptop and GPU runs.
+    # These two have the model and batch sizes of nanoGPT's laptop and GPU runs.
     "shakespeare": _preset(
         "tiny_shakespeare", depth=4, width=128, steps=2000, batch_size=12, c0=0.08
     ),
@@ -24,9 +24,9 @@ PRESETS = {
         depth=6,
         width=384,
         context=256,
-        steps=5000,
+        steps=500,  # in nanoGPT's 5,000, this model learns the text by heart
         batch_size=64,
-        c0=0.07,
+        c0=0.022,
         dropout=0.2,
         weight_decay=0.1,
     ),
