@@ -49,7 +49,7 @@ py_library(
     data = glob([
         ".ci/*",
         "docs/*.md",
-        "tests/fixtures/*",
+        "tests/fixtures/**",
     ]) + [
         ".python-version",
         "Makefile",

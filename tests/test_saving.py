@@ -1,24 +1,13 @@
 import copy
 import pickle
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+from released import busy
 from support import apply, assert_all_close, assert_same_bits, fit, mlp, only_on
 
 from adam_hp_tf import AdamHP, _packing
-
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def busy_optimizer():
-    """Has every kind of state, and is between two updates after an epoch of `fit`."""
-    optimizer = AdamHP(
-        1e7, learning_rate=0.05, weight_decay=0.5, use_ema=True, gradient_accumulation_steps=3
-    )
-    optimizer.exclude_from_weight_decay(var_names=["bias"])
-    return optimizer
 
 
 def through_keras_file(model, folder):
@@ -28,7 +17,7 @@ def through_keras_file(model, folder):
 
 def through_weights_file(model, folder, built=False):
     model.save_weights(folder / "model.weights.h5")
-    other = mlp(busy_optimizer())
+    other = mlp(busy())
     if built:
         fit(other, epochs=2)
     other.load_weights(folder / "model.weights.h5")
@@ -39,7 +28,7 @@ def through_checkpoint(model, folder, built=False):
     import tensorflow as tf
 
     path = tf.train.Checkpoint(model=model, optimizer=model.optimizer).save(folder / "checkpoint")
-    other = mlp(busy_optimizer())
+    other = mlp(busy())
     if built:
         fit(other, epochs=2)
     tf.train.Checkpoint(model=other, optimizer=other.optimizer).restore(path).expect_partial()
@@ -66,7 +55,7 @@ def through_the_optimizer_alone(model, folder):
     ],
 )
 def test_going_on_after_a_reload_is_like_never_stopping(reload, tmp_path):
-    model = fit(mlp(busy_optimizer()))
+    model = fit(mlp(busy()))
     other = reload(model, tmp_path)
     assert_same_bits(fit(other, epochs=2).weights, fit(model, epochs=2).weights)
 
@@ -89,17 +78,11 @@ def test_a_reload_under_mixed_float16(tmp_path):
 
 
 def test_the_file_does_not_depend_on_the_packing(tmp_path, monkeypatch):
-    model = fit(mlp(busy_optimizer()))
+    model = fit(mlp(busy()))
     monkeypatch.setattr(_packing, "LARGEST_PACKED", 0)
     other = through_keras_file(model, tmp_path)
     assert len(other.optimizer.variables) > len(model.optimizer.variables)
     assert_all_close(fit(other).weights, fit(model).get_weights())
-
-
-def test_a_file_of_format_1_saved_on_tensorflow_with_keras_3_12_opens():
-    model = keras.saving.load_model(FIXTURES / "format_1.keras")
-    expected = np.load(FIXTURES / "format_1_after_two_more_epochs.npz")
-    assert_all_close(fit(model, epochs=2).weights, expected.values())
 
 
 @pytest.mark.parametrize(
