@@ -61,7 +61,7 @@ py_library(
     deps = [":recipes_lib"],
 )
 
-# `bazel test //:test_options` runs tests/test_options.py.
+# `bazel test //:test_options` runs tests/optimizer/test_options.py.
 [py_test(
     name = path.split("/")[-1].removesuffix(".py"),
     size = "large",

@@ -25,7 +25,7 @@ test-tensorflow test-jax: install-dev
 	KERAS_BACKEND=$(@:test-%=%) $(PYTEST)
 
 test-torch: .venv/installed-torch
-	KERAS_BACKEND=torch $(PYTEST) --ignore tests/commands
+	KERAS_BACKEND=torch $(PYTEST) --ignore tests/recipes
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -9,13 +9,15 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from adam_hp_tf._backend import backend, ops
-from adam_hp_tf._pipeline import Pipeline
-from adam_hp_tf._slots import Arrays, Slots
+from adam_hp_tf._update.storage import Arrays, Storage
+
+if TYPE_CHECKING:
+    from adam_hp_tf.optimizer import AdamHP
 
 FORMAT = 1
 WEIGHTS_ALONE = (
@@ -25,66 +27,68 @@ WEIGHTS_ALONE = (
 type Saved = Mapping[str, np.ndarray]
 
 
-def export(optimizer: Pipeline) -> dict[str, np.ndarray]:
-    slots = optimizer.slots
+def export(optimizer: AdamHP) -> dict[str, np.ndarray]:
+    storage = optimizer.storage
     header = {
         "format": FORMAT,
         "variant": optimizer.constants.variant,
         "one_minus_beta_2": optimizer.constants.one_minus_beta_2,
         "scalars": {name: ops.convert_to_numpy(x).item() for name, x in optimizer.scalars.items()},
-        "weights": _describe(slots) if slots else [],
+        "weights": _describe(storage) if storage else [],
     }
-    arrays = {f"{kind}_{i}": x for (kind, i), x in slots.read().items()} if slots else {}
+    arrays = {f"{kind}_{i}": x for kind, i, x in storage.read()} if storage else {}
     return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays}
 
 
-def restore(optimizer: Pipeline, saved: Saved) -> None:
+def restore(optimizer: AdamHP, saved: Saved) -> None:
     """Loads the scalars and, if the optimizer is built, the slots: all of it or nothing."""
     header = _read_header(optimizer, saved)
-    if optimizer.slots:
+    if optimizer.storage:
         restore_slots(optimizer, saved)
     for name, variable in optimizer.scalars.items():
         if name in header["scalars"]:
             backend.assign_everywhere(variable, header["scalars"][name])
 
 
-def restore_slots(optimizer: Pipeline, saved: Saved) -> None:
-    slots, weights = optimizer.slots, _read_header(optimizer, saved)["weights"]
-    assert slots is not None
-    seen = np.zeros(slots.state.gradients_seen.shape, int)
+def restore_slots(optimizer: AdamHP, saved: Saved) -> None:
+    storage, weights = optimizer.storage, _read_header(optimizer, saved)["weights"]
+    assert storage is not None
+    seen = np.zeros(storage.state.gradients_seen.shape, int)
     arrays: Arrays = {}
     if weights:
-        sources = _match(weights, _describe(slots))
+        sources = _match(weights, _describe(storage))
         kinds = {key.rpartition("_")[0] for key in saved} - {""}
-        if sources and kinds != slots.kinds():
+        if sources and kinds != storage.kinds():
             raise ValueError(
                 f"The saved state holds {sorted(kinds)} for each weight, but this optimizer "
-                f"keeps {sorted(slots.kinds())}. Give `use_ema` and "
+                f"keeps {sorted(storage.kinds())}. Give `use_ema` and "
                 f"`gradient_accumulation_steps` the values they had. {WEIGHTS_ALONE}"
             )
-        for i, source in enumerate(sources):
-            arrays |= {(k, i): saved[f"{k}_{source}"] for k in kinds if f"{k}_{source}" in saved}
-            if slots.state.accumulators:
-                seen[i] = weights[source]["gradients_seen"]
-        optimizer.inherit_weight_decay({i for i, j in enumerate(sources) if weights[j]["decayed"]})
-    slots.write(arrays)
-    backend.assign_everywhere(slots.state.gradients_seen, seen)
+        for kind in kinds:
+            keys = {i: f"{kind}_{source}" for i, source in enumerate(sources)}
+            arrays[kind] = {i: saved[key] for i, key in keys.items() if key in saved}
+        if storage.state.accumulators:
+            seen[:] = [weights[source]["gradients_seen"] for source in sources]
+        if not optimizer.has_own_exclusions:  # Keras's config leaves them out
+            storage.decayed = {i for i, j in enumerate(sources) if weights[j]["decayed"]}
+    storage.write(arrays)
+    backend.assign_everywhere(storage.state.gradients_seen, seen)
 
 
-def _describe(slots: Slots) -> list[dict[str, Any]]:
-    seen = ops.convert_to_numpy(slots.state.gradients_seen)
+def _describe(storage: Storage) -> list[dict[str, Any]]:
+    seen = ops.convert_to_numpy(storage.state.gradients_seen)
     return [
         {
             "path": getattr(x, "path", x.name),
             "shape": list(x.shape),
-            "decayed": i in slots.decayed,
-            "gradients_seen": int(seen[i]) if slots.state.accumulators else 0,
+            "decayed": i in storage.decayed,
+            "gradients_seen": int(seen[i]) if storage.state.accumulators else 0,
         }
-        for i, x in slots.state.weights.items()
+        for i, x in storage.state.weights.items()
     ]
 
 
-def _read_header(optimizer: Pipeline, saved: Saved) -> dict[str, Any]:
+def _read_header(optimizer: AdamHP, saved: Saved) -> dict[str, Any]:
     header = json.loads(saved["header"].tobytes())
     if header["format"] > FORMAT:
         raise ValueError(

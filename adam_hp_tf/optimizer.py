@@ -1,20 +1,19 @@
-"""AdamHP: its arguments, its config and the saving of its state."""
+"""AdamHP. `apply` checks the gradients, and `_update.step.run` does the rest."""
 
-import functools
+import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from adam_hp_tf import _arguments as check
-from adam_hp_tf import _saving, rule
-from adam_hp_tf._backend import backend
-from adam_hp_tf._pipeline import Pipeline
-
-LONGEST_HORIZON = 2**31 - 2  # JAX and PyTorch count updates in 32 bits
-SCHEDULES = ("constant", "cosine")
+from adam_hp_tf import _keras, _saving, rule
+from adam_hp_tf._backend import Tensor, Tensors, backend, ops
+from adam_hp_tf._update import step
+from adam_hp_tf._update.state import Options
+from adam_hp_tf._update.storage import Moved, Storage
 
 
 def _fixed(name: str) -> Any:
@@ -27,7 +26,8 @@ def _fixed(name: str) -> Any:
 
 
 @keras.saving.register_keras_serializable(package="adam_hp_tf")
-class AdamHP(Pipeline):
+@_keras.checkpointed_in_saved_form
+class AdamHP(keras.optimizers.Optimizer):
     """Adam with the constants under which Hong and Lin prove its convergence.
 
     For a run of T updates, β₂ = 1 − 1/T, η = c0·√(1−β₂) and ε = epsilon_0·√(1−β₂).
@@ -78,8 +78,8 @@ class AdamHP(Pipeline):
         skip_nonfinite: bool | None = None,
         **options: Any,
     ) -> None:
-        horizon = _checked_horizon(horizon)
-        constants = checked_constants(horizon, beta_1, beta_2, epsilon_0, variant)
+        horizon = check.horizon(horizon)
+        constants = check.constants(horizon, beta_1, beta_2, epsilon_0, variant)
         if learning_rate is None:
             c0 = rule.VARIANTS[variant].default_c0 if c0 is None else check.positive("c0", c0)
             learning_rate = constants.scaled(c0)
@@ -90,14 +90,22 @@ class AdamHP(Pipeline):
             )
         elif not callable(learning_rate):
             learning_rate = check.non_negative("learning_rate", learning_rate)
-        super().__init__(
-            constants,
-            learning_rate,
-            horizon if check.choice("schedule", schedule, SCHEDULES) == "cosine" else None,
-            check.choice("jit_compile", jit_compile, ("auto", True, False)),
-            check.choice("skip_nonfinite", skip_nonfinite, (None, True, False)),
-            **_checked_options(options),
-        )
+        if check.choice("schedule", schedule, ("constant", "cosine")) == "cosine":
+            constants = dataclasses.replace(constants, cosine_horizon=horizon)
+        is_number = not callable(learning_rate)
+        # Keras would keep a number in `floatx`, which may be too narrow for η.
+        super().__init__(float if is_number else learning_rate, **check.keras_options(options))
+        if is_number:
+            _keras.keep_rate_in(self, self._add_scalar("learning_rate"))
+            backend.assign_everywhere(_keras.rate(self), learning_rate)
+        self.skipped_updates = self._add_scalar("skipped_updates", "int")
+        self._micro_batches = self._add_scalar("micro_batches", "int")
+        self._last_eta = self._add_scalar("last_eta")
+        self.constants = constants
+        self.jit_compile = check.choice("jit_compile", jit_compile, ("auto", True, False))
+        self.storage: Storage | None = None
+        self.has_own_exclusions = False
+        self._expects_overflow = _is_mixed_float16()
         self._arguments = {
             "horizon": horizon,
             "c0": c0,
@@ -107,17 +115,115 @@ class AdamHP(Pipeline):
             "schedule": schedule,
             "beta_2": None if beta_2 is None else float(beta_2),
             "jit_compile": jit_compile,
-            "skip_nonfinite": skip_nonfinite,
+            "skip_nonfinite": check.choice("skip_nonfinite", skip_nonfinite, (None, True, False)),
         }
         # State that was loaded before `build` waits here for its variables.
         self._waiting: dict[str, np.ndarray] = {}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # This assignment is the only sign that a LossScaleOptimizer has wrapped us.
+        # It checks the first replica alone, so the other replicas are ours to check.
+        if name == "loss_scale_factor" and value is None and hasattr(self, "storage"):
+            self._expects_overflow = True
+        super().__setattr__(name, value)
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        given = self._arguments["skip_nonfinite"]
+        return self._expects_overflow if given is None else given
+
+    @property
+    def iterations(self) -> keras.Variable:
+        """The updates made so far. Micro-batches and skipped updates do not count."""
+        return _keras.counter(self)
+
+    @property
+    def scalars(self) -> dict[str, keras.Variable]:
+        """The state that belongs to no one variable, by its name in a saved file."""
+        scalars = {
+            "updates": self.iterations,
+            "skipped_updates": self.skipped_updates,
+            "micro_batches": self._micro_batches,
+            "last_eta": self._last_eta,
+            "learning_rate": _keras.rate(self),
+        }
+        return {name: x for name, x in scalars.items() if isinstance(x, keras.Variable)}
+
+    @property
+    def learning_rate(self) -> Tensor:
+        """η of the next update, with the schedule applied."""
+        eta = super().learning_rate
+        return self._scheduled(eta) if self.constants.cosine_horizon else eta
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if self.constants.cosine_horizon and not callable(value):
+            warming_up = _keras.updates_of(self) + 1 < rule.WARMUP * self.horizon
+            if warming_up and value > 1.000001 * ops.convert_to_numpy(self.learning_rate):
+                raise ValueError(
+                    "`learning_rate` cannot be raised during the warm-up of "
+                    '`schedule="cosine"`, which would multiply it further. To set it from a '
+                    f'callback, use `schedule="constant"`. Received: learning_rate={value}'
+                )
+            value = value / float(self._scheduled(1.0))
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        super().exclude_from_weight_decay(var_list, var_names)
+        self.has_own_exclusions = True
+
+    def add_variable(
+        self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any
+    ) -> keras.Variable:
+        """Keeps all state in float32 at least, Keras's averages and accumulators too."""
+        dtype = keras.backend.standardize_dtype(dtype)
+        is_narrow = keras.backend.is_float_dtype(dtype) and dtype != "float64"
+        return super().add_variable(shape, initializer, "float32" if is_narrow else dtype, **kwargs)
+
     def build(self, variables: Sequence[Any]) -> None:
-        super().build(variables)
+        if not self.built:
+            variables = check.real_variables(variables)
+            self._expects_overflow |= _is_mixed_float16()
+            with backend.outside_traces():
+                super().build(variables)
+                self.storage = Storage(self, variables)
         if self._waiting:
             with backend.outside_traces():
                 _saving.restore_slots(self, self._waiting)
             self._waiting.clear()
+
+    @backend.as_written
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        if len(grads) == 0:
+            return
+        if trainable_variables is None:
+            if not self.built:
+                raise ValueError("Pass `trainable_variables` to `apply`, or call `build` first.")
+            trainable_variables = _keras.variables_of(self)
+        if len(grads) != len(variables := list(trainable_variables)):
+            raise ValueError(f"Received {len(grads)} `grads` for {len(variables)} variables.")
+        self.build(variables)
+        storage = self.storage
+        assert storage is not None
+        gradients, positions = self._by_index(storage, grads, variables)
+        gradients = backend.all_reduce(gradients, by_maximum=storage.overwritten)
+        rates = [x for x in (super().learning_rate, self.weight_decay) if x is not None]
+        scalars = [backend.to_dense(x, max(storage.dtypes)) for x in rates]
+        options = Options(*(getattr(self, name) for name in Options._fields))
+        storage.in_place(step.run, options)(gradients, positions, *scalars)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """Replaces the variables by their averages, once there are any."""
+        if self.storage and self.use_ema and _keras.updates_of(self) > 0:
+            averages = self.storage.state.averages
+            for variable in var_list:
+                if (index := _keras.index_of(self, variable)) in averages:
+                    # `+ 0` copies: on JAX, two variables must not share a buffer.
+                    variable.assign(ops.cast(averages[index].value + 0, variable.dtype))
+
+    def last_update(self) -> Iterator[Moved]:
+        """b and the step of each variable, as the last update left them."""
+        return self.storage.last_update() if self.storage else iter(())
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | dict(self._arguments)
@@ -143,56 +249,37 @@ class AdamHP(Pipeline):
                 stacklevel=2,
             )
 
+    def _add_scalar(self, name: str, dtype: str | None = None) -> keras.Variable:
+        return self.add_variable((), dtype=dtype, name=name, aggregation="only_first_replica")
 
-def checked_constants(
-    horizon: int, beta_1: Any, beta_2: Any, epsilon_0: Any, variant: str = "vanilla"
-) -> rule.Constants:
-    """The constants of a run, if they meet the paper's conditions (5)."""
-    beta_1 = check.number("beta_1", beta_1, lambda x: 0 <= x < 1, "in [0, 1)")
-    if beta_2 is not None:
-        expected = f"between beta_1={beta_1} and 1"
-        gap = 1 - check.number("beta_2", beta_2, lambda x: beta_1 < x < 1, expected)
-    elif 1 - (gap := 1 / horizon) <= beta_1:
-        hint = "The paper needs β₁ < β₂ = 1 − 1/horizon. For so short a run, lower `beta_1`."
-        raise check.refuse("horizon", horizon, f"above {1 / (1 - beta_1):.6g}", hint)
-    check.choice("variant", variant, rule.VARIANTS)
-    return rule.Constants(variant, beta_1, gap, check.positive("epsilon_0", epsilon_0))
+    def _scheduled(self, eta: Any) -> Tensor:
+        eta = ops.convert_to_tensor(eta, self._last_eta.dtype)
+        return rule.scheduled(self.constants, eta, self.iterations + 1)
+
+    def _by_index(
+        self, storage: Storage, grads: Sequence[Tensor], variables: list[Any]
+    ) -> tuple[Tensors, Tensors]:
+        """The gradients and the positions, as `_update.step` describes them."""
+        gradients, positions, indices = {}, {}, {id(x): _keras.index_of(self, x) for x in variables}
+        if unknown := [x.name for x in variables if indices[id(x)] is None]:
+            raise ValueError(
+                f"Unknown variables: {unknown}. This optimizer was built for others. "
+                "Create a new one to train these."
+            )
+        for g, variable in _keras.with_gradients(self, grads, variables):
+            index = indices[id(variable)]
+            shape, dtype = storage.shapes[index], storage.dtypes[index]
+            if index in storage.tables and (rows := backend.to_rows(g, variable, dtype)):
+                gradients[index], positions[index] = rows
+                continue
+            gradients[index] = g = backend.to_dense(g, dtype)
+            if not backend.has_shape(g, shape):
+                raise ValueError(
+                    f"The gradient of `{variable.name}` has the shape {tuple(g.shape)}, "
+                    f"but the variable has {shape}."
+                )
+        return gradients, positions
 
 
-def _checked_horizon(value: Any) -> int:
-    hint = (
-        "The first argument of AdamHP is the horizon: the number of updates in the run, such as "
-        "`epochs * steps_per_epoch`. A learning rate goes in `learning_rate=`. A negative "
-        "cardinality means that the dataset is infinite or its length unknown."
-    )
-    horizon = check.count("horizon", value, hint=hint)
-    if horizon > LONGEST_HORIZON:
-        raise check.refuse("horizon", horizon, f"at most {LONGEST_HORIZON}")
-    return horizon
-
-
-def _checked_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Keras accepts some values of its own options that then give a wrong result."""
-    if "epsilon" in options:
-        raise ValueError(
-            f"AdamHP takes `epsilon_0`, not epsilon={options['epsilon']!r}: ε = epsilon_0·√(1−β₂)."
-        )
-    checks: dict[str, Any] = {
-        **dict.fromkeys(
-            ["weight_decay", "clipnorm", "clipvalue", "global_clipnorm"], check.non_negative
-        ),
-        "loss_scale_factor": check.positive,
-        "ema_momentum": functools.partial(
-            check.number, holds=lambda x: 0 <= x <= 1, expected="in [0, 1]"
-        ),
-        "ema_overwrite_frequency": check.count,
-        "gradient_accumulation_steps": functools.partial(check.count, least=2),
-    }
-    return options | {
-        name: checks[name](name, value)
-        for name, value in options.items()
-        # A variable stays one, so that a callback can schedule the weight decay.
-        if name in checks
-        and value is not None
-        and not (name == "weight_decay" and hasattr(value, "assign"))
-    }
+def _is_mixed_float16() -> bool:
+    return keras.config.dtype_policy().name == "mixed_float16"

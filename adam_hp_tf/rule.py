@@ -8,15 +8,11 @@ Tensors are float32 or float64, and `s` counts updates from 1.
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import keras
 import numpy as np
 
-from adam_hp_tf._backend import ops
-
-type Tensor = Any
-type Tensors = dict[int, Tensor]
+from adam_hp_tf._backend import Tensor, dtype_of, ops
 
 WARMUP = 0.05  # of the horizon, under the cosine schedule
 
@@ -45,6 +41,7 @@ class Constants:
     beta_1: float
     one_minus_beta_2: float  # β₂ itself rounds to 1 in float32 from T = 1e8
     epsilon_0: float
+    cosine_horizon: int | None = None
 
     @property
     def beta_2(self) -> float:
@@ -70,7 +67,7 @@ class Coefficients(NamedTuple):
 
 def limits(x: Tensor) -> np.finfo:
     """The range of the tensor's dtype."""
-    return np.finfo(keras.backend.standardize_dtype(x.dtype))
+    return np.finfo(dtype_of(x))
 
 
 def one_minus_power(one_minus_beta: float, s: Tensor) -> Tensor:
@@ -98,6 +95,12 @@ def coefficients(constants: Constants, eta: Tensor, s: Tensor) -> Coefficients:
         epsilon=v_correction * constants.scaled(constants.epsilon_0) + float(limits(s).tiny),
         least_root_v_over_m=ops.sqrt(least_v_over_m_sq),
     )
+
+
+def coefficients_by_dtype(
+    constants: Constants, eta: Tensor, s: Tensor, dtypes: list[str]
+) -> dict[str, Coefficients]:
+    return {d: coefficients(constants, ops.cast(eta, d), ops.cast(s, d)) for d in sorted({*dtypes})}
 
 
 def clamp(g: Tensor, limit: float) -> Tensor:
@@ -128,9 +131,9 @@ def denominator(at: Coefficients, m: Tensor, v: Tensor) -> Tensor:
     return ops.maximum(ops.sqrt(v), ops.abs(m) * at.least_root_v_over_m) + at.epsilon
 
 
-def step(at: Coefficients, m: Tensor, b: Tensor) -> Tensor:
+def step(at: Coefficients, m: Tensor, v: Tensor) -> Tensor:
     """x_s − x_{s+1}."""
-    return at.step_size * (m / b)
+    return at.step_size * (m / denominator(at, m, v))
 
 
 def momentum_ratio(
@@ -140,11 +143,13 @@ def momentum_ratio(
     return (step_size / earlier_step_size) * (earlier_b / b)
 
 
-def cosine_factor(horizon: int, s: Tensor, dtype: str) -> Tensor:
-    """Rises to 1 through the warm-up, then falls to 0.01. `s` is an integer."""
-    warmup, floor = WARMUP * horizon, 0.01
+def scheduled(constants: Constants, eta: Tensor, s: Tensor) -> Tensor:
+    """η at update s, an integer. The cosine rises to `eta`, and falls to a hundredth of it."""
+    if not (horizon := constants.cosine_horizon):
+        return eta
+    warmup, floor, dtype = WARMUP * horizon, 0.01, dtype_of(eta)
     left = ops.cast(ops.where(s < horizon, horizon - s, 0), dtype) / (horizon - warmup)
     # sin²(θ/2) is (1 − cos θ)/2 without the cancellation near the horizon.
     falling = floor + (1 - floor) * ops.sin(left * (math.pi / 2)) ** 2
     rising = ops.cast(s, dtype) / warmup
-    return ops.where(rising < 1, rising, falling)
+    return eta * ops.where(rising < 1, rising, falling)

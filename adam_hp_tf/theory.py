@@ -5,7 +5,6 @@ import math
 
 from adam_hp_tf import _arguments as check
 from adam_hp_tf import rule
-from adam_hp_tf.optimizer import checked_constants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +60,7 @@ def bounds(
     2896
     """
     T = check.count("horizon", horizon)
-    constants = checked_constants(T, beta_1, beta_2, epsilon_0)
+    constants = check.constants(T, beta_1, beta_2, epsilon_0)
     delta = check.number("delta", delta, lambda x: 0 < x < 1, "in (0, 1)")
     K = problem.smoothness * check.positive("c0", c0)
     G = _gradient_bound(problem, constants, T, K, delta)

@@ -52,9 +52,7 @@ def main(recipe_flags: list[str]) -> None:
         [sys.executable, "-c", "import jax; jax.devices('cuda')"], capture_output=True
     ).returncode:
         sys.exit("JAX finds no GPU. Install it with: pip install 'jax[cuda13]'")
-    subjects = "arithmetic", "options", "packing", "saving", "arguments"
-    tests = [f"tests/test_{subject}.py" for subject in subjects]
-    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode
+    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/optimizer"]).returncode
     del os.environ["JAX_DEFAULT_MATMUL_PRECISION"]
     from benchmarks import fitting, speed
 

@@ -8,77 +8,49 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
 from absl import flags
+from absl.flags import DEFINE_enum, DEFINE_float, DEFINE_integer, DEFINE_string
 
 from .config import BASELINES, VARIANTS, Config, RecipeError
 
-type Define = Callable[..., Any]  # declares a flag, given `name` and `flag_values`
+# By name: absl's function that defines the flag, and its arguments after the default.
+type Flags = Mapping[str, tuple[Any, ...]]
 
-
-def _flag(define: Define, **options: Any) -> Define:
-    return lambda name, values: define(name, default=None, flag_values=values, **options)
-
-
-def text(help: str) -> Define:
-    return _flag(flags.DEFINE_string, help=help)
-
-
-def integer(help: str, least: int = 1, most: int = 2**31 - 2) -> Define:
-    return _flag(flags.DEFINE_integer, help=help, lower_bound=least, upper_bound=most)
-
-
-def real(help: str) -> Define:
-    return _flag(flags.DEFINE_float, help=help, lower_bound=0)
-
-
-def boolean(help: str) -> Define:
-    return _flag(flags.DEFINE_boolean, help=help)
-
-
-def one_of(help: str, *choices: str) -> Define:
-    return _flag(flags.DEFINE_enum, help=help, enum_values=choices)
-
-
-def listed(help: str) -> Define:
-    return _flag(flags.DEFINE_list, help=help)
-
-
-FLAGS = {
-    "dataset": text("A TFDS dataset, in place of the preset's."),
-    "data_dir": text("TFDS's folder."),
-    "data_path": text(
-        "Your own data: a folder with a subfolder of images per class, or a text file."
-    ),
-    "depth": integer("The layers of a ResNet (6n + 2), or the blocks of a Transformer.", most=1202),
-    "width": integer("The channels of a ResNet's first stage, or of a Transformer.", most=16384),
-    "steps": integer("The number of updates: the horizon T."),
-    "batch_size": integer("Examples in an update, over all devices.", most=2**20),
-    "seed": integer("Seeds the weights, the batches and dropout.", least=0),
-    "optimizer": one_of("AdamHP, or a baseline from Keras.", "adam_hp", *BASELINES),
-    "variant": one_of("AdamHP's algorithm.", *VARIANTS),
-    "c0": real("AdamHP's step constant: the learning rate is c0/√T."),
-    "learning_rate": real("The learning rate itself, in place of --c0."),
-    "schedule": one_of("How the learning rate moves.", "constant", "cosine"),
-    "weight_decay": real("Decoupled weight decay, on kernels and embeddings."),
-    "precision": one_of("Keras's dtype policy.", "float32", "mixed_float16", "mixed_bfloat16"),
-    "strategy": one_of("The devices to use.", "auto", "mirrored", "multi_worker", "tpu"),
-    "tpu": text("The TPU's address, or `local`."),
-    "output_dir": text("The run's folder, by default a new one under runs/. An old one resumes."),
-    "checkpoint_every": integer("Updates between checkpoints."),
-    "eval_every": integer("Updates between validations. By default there are five."),
-    "monitor_every": integer("Updates between the monitor's points. 0 turns it off.", least=0),
+MOST = 2**31 - 2
+FLAGS: dict[str, tuple[Any, ...]] = {
+    "dataset": (DEFINE_string, "A TFDS dataset, in place of the preset's."),
+    "data_dir": (DEFINE_string, "TFDS's folder."),
+    "data_path": (DEFINE_string, "Your own data: a subfolder of images per class, or a text file."),
+    "depth": (DEFINE_integer, "A ResNet's layers (6n + 2), or a Transformer's blocks.", 1, 1202),
+    "width": (DEFINE_integer, "Channels in a ResNet's first stage, or a Transformer.", 1, 16384),
+    "steps": (DEFINE_integer, "The number of updates: the horizon T.", 1, MOST),
+    "batch_size": (DEFINE_integer, "Examples in an update, over all devices.", 1, 2**20),
+    "seed": (DEFINE_integer, "Seeds the weights, the batches and dropout.", 0, MOST),
+    "optimizer": (DEFINE_enum, ["adam_hp", *BASELINES], "AdamHP, or a baseline from Keras."),
+    "variant": (DEFINE_enum, VARIANTS, "AdamHP's algorithm."),
+    "c0": (DEFINE_float, "AdamHP's step constant: the learning rate is c0/√T.", 0),
+    "learning_rate": (DEFINE_float, "The learning rate itself, in place of --c0.", 0),
+    "schedule": (DEFINE_enum, ["constant", "cosine"], "How the learning rate moves."),
+    "weight_decay": (DEFINE_float, "Decoupled weight decay, on kernels and embeddings.", 0),
+    "precision": (DEFINE_enum, ["float32", "mixed_float16", "mixed_bfloat16"], "The dtype policy."),
+    "strategy": (DEFINE_enum, ["auto", "mirrored", "multi_worker", "tpu"], "The devices to use."),
+    "tpu": (DEFINE_string, "The TPU's address, or `local`."),
+    "output_dir": (DEFINE_string, "The run's folder, by default new in runs/. An old one resumes."),
+    "checkpoint_every": (DEFINE_integer, "Updates between checkpoints.", 1, MOST),
+    "eval_every": (DEFINE_integer, "Updates between validations; by default a fifth.", 1, MOST),
+    "monitor_every": (DEFINE_integer, "Updates between the monitor's points. 0 is off.", 0, MOST),
 }
 
 
-def parse(usage: str | None, definitions: Mapping[str, Define]) -> dict[str, Any]:
+def parse(usage: str | None, definitions: Flags) -> dict[str, Any]:
     """The flags that were given on the command line."""
     values = flags.FlagValues()
-    for name, define in definitions.items():
-        define(name, values)
+    for name, (define, *arguments) in definitions.items():
+        define(name, None, *arguments, flag_values=values)
     if {"--help", "-h", "--helpfull"} & set(sys.argv):
         sys.stdout.write("\n".join([str(usage), *values.get_help().strip().splitlines()[1:], ""]))
         sys.exit(0)
@@ -92,10 +64,6 @@ def parse(usage: str | None, definitions: Mapping[str, Define]) -> dict[str, Any
         if value in ("", []) or (isinstance(value, float) and not math.isfinite(value)):
             raise RecipeError(f"--{name} cannot be {value!r}.")
     return given
-
-
-def configure(presets: Mapping[str, Config], given: dict[str, Any]) -> Config:
-    return presets[given.get("preset", "quick")].with_flags(given)
 
 
 def new_folder(name: str) -> str:
@@ -132,10 +100,11 @@ def errors_in_one_line() -> Generator[None]:
         sys.exit(130)
 
 
-def train(usage: str | None, presets: Mapping[str, Config], extra: Mapping[str, Define]) -> None:
+def train(usage: str | None, presets: Mapping[str, Config], extra: Flags) -> None:
     """The `main` of a training command."""
     with errors_in_one_line():
-        preset = {"preset": one_of("The settings that the other flags override.", *presets)}
-        config = configure(presets, parse(usage, preset | FLAGS | dict(extra)))
+        preset = {"preset": (DEFINE_enum, list(presets), "The settings that other flags override.")}
+        given = parse(usage, {**preset, **FLAGS, **extra})
+        config = presets[given.get("preset", "quick")].with_flags(given)
         folder = config.output_dir or new_folder(f"{config.recipe}-{config.preset}")
-        import_quietly(".training").train(dataclasses.replace(config, output_dir=folder))
+        import_quietly(".run.training").train(dataclasses.replace(config, output_dir=folder))

@@ -6,12 +6,14 @@ It writes result.json, report.png and TensorBoard events.
 import os
 from pathlib import Path
 
+from absl.flags import DEFINE_integer, DEFINE_string
+
 from . import cli
 
 FLAGS = {
-    "output_dir": cli.text("Where to write, by default a new folder under runs/."),
-    "seeds": cli.integer("Independent runs of each setting; by default 100.", 20, 10_000),
-    "decades": cli.integer("Horizons, from 100 up by factors of ten; by default 4.", 2, 6),
+    "output_dir": (DEFINE_string, "Where to write, by default a new folder under runs/."),
+    "seeds": (DEFINE_integer, "Independent runs of each setting; by default 100.", 20, 10_000),
+    "decades": (DEFINE_integer, "Horizons, from 100 up by factors of ten; by default 4.", 2, 6),
 }
 
 
@@ -20,7 +22,7 @@ def main() -> None:
         given = cli.parse(__doc__, FLAGS)
         folder = Path(given.pop("output_dir", None) or cli.new_folder("rates"))
         os.environ["KERAS_BACKEND"] = "tensorflow"  # the study's loop is written for it
-        cli.import_quietly(".rates_report").run(folder, **given)
+        cli.import_quietly(".studies.rates_report").run(folder, **given)
 
 
 if __name__ == "__main__":

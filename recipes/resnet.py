@@ -8,6 +8,8 @@ Presets:
 
 import functools
 
+from absl.flags import DEFINE_boolean, DEFINE_integer
+
 from . import cli
 from .config import Config
 
@@ -40,8 +42,8 @@ PRESETS = {
     ),
 }
 FLAGS = {
-    "image_size": cli.integer("The side to which images are resized; 32 for your own.", 4, 1024),
-    "flip": cli.boolean("Whether to mirror training images at random."),
+    "image_size": (DEFINE_integer, "The side that images are resized to; 32 for yours.", 4, 1024),
+    "flip": (DEFINE_boolean, "Whether to mirror training images at random."),
 }
 
 

@@ -5,6 +5,10 @@ the full length. The summary says how much is lost by keeping the short run's be
 The flags of the recipe apply to every trial.
 """
 
+from collections.abc import Collection
+
+from absl.flags import DEFINE_enum, DEFINE_integer, DEFINE_list, DEFINE_string
+
 from . import cli, resnet, transformer
 from .config import BASELINES, VARIANTS, RecipeError
 
@@ -12,12 +16,17 @@ RECIPES = {"resnet": resnet.PRESETS, "transformer": transformer.PRESETS}
 OPTIMIZERS = (*VARIANTS, *BASELINES)
 SWEPT = ("optimizer", "variant", "c0", "learning_rate", "monitor_every", "eval_every")
 FLAGS = {
-    "recipe": cli.one_of("The model to tune; by default the ResNet.", *RECIPES),
-    "preset": cli.text("One of the recipe's presets."),
-    "optimizers": cli.listed(f"Which of {','.join(OPTIMIZERS)} to tune; by default all."),
-    "trials": cli.integer("Values for each optimizer at each length; by default 5.", most=25),
+    "recipe": (DEFINE_enum, list(RECIPES), "The model to tune; by default the ResNet."),
+    "preset": (DEFINE_string, "One of the recipe's presets."),
+    "optimizers": (DEFINE_list, f"Which of {','.join(OPTIMIZERS)} to tune; by default all."),
+    "trials": (DEFINE_integer, "Values for each optimizer at each length; by default 5.", 1, 25),
     **{name: flag for name, flag in (cli.FLAGS | resnet.FLAGS).items() if name not in SWEPT},
 }
+
+
+def _require_one_of(choices: Collection[str], value: str, flag: str) -> None:
+    if value not in choices:
+        raise RecipeError(f"{flag}{value} is not one of {', '.join(choices)}.")
 
 
 def main() -> None:
@@ -25,19 +34,15 @@ def main() -> None:
         given = cli.parse(__doc__, FLAGS)
         recipe, trials = given.pop("recipe", "resnet"), given.pop("trials", 5)
         names = list(dict.fromkeys(given.pop("optimizers", OPTIMIZERS)))
-        if unknown := set(names) - set(OPTIMIZERS):
-            raise RecipeError(
-                f"--optimizers: {min(unknown)} is not one of {', '.join(OPTIMIZERS)}."
-            )
-        if given.get("preset", "quick") not in RECIPES[recipe]:
-            raise RecipeError(
-                f"--preset={given['preset']} is not one of {', '.join(RECIPES[recipe])}."
-            )
+        preset = given.get("preset", "quick")
+        for name in names:
+            _require_one_of(OPTIMIZERS, name, "--optimizers: ")
+        _require_one_of(RECIPES[recipe], preset, "--preset=")
         given.setdefault("output_dir", cli.new_folder(f"sweep-{recipe}"))
-        config = cli.configure(RECIPES[recipe], given)
+        config = RECIPES[recipe][preset].with_flags(given)
         if config.steps < 110:
             raise RecipeError(f"--steps={config.steps}: a sweep needs 110, so a tenth is above 10.")
-        cli.import_quietly(".trials").sweep(config, names, trials)
+        cli.import_quietly(".studies.trials").sweep(config, names, trials)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from support import fit, mlp
 
 from adam_hp_tf import AdamHP
 
+FORMAT_1 = Path(__file__).parent / "fixtures/format_1"
 TEXT = "".join(f"{n} squared is {n * n}.\n" for n in range(40))
 PROMPT = np.array([[ord(c) for c in "12 squared is 14"]])
 RUN = ["--data_path=text.txt", "--depth=1", "--width=32", "--batch_size=4", "--steps=12"]

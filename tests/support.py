@@ -1,9 +1,11 @@
 import functools
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
+ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 
 

@@ -1,15 +1,14 @@
 import doctest
 import re
-from pathlib import Path
 
 import keras
 import pytest
-from support import mlp, only_on, regression
+from support import ROOT, mlp, only_on, regression
 
 from adam_hp_tf import optimizer, theory
-from recipes import resnet, training, transformer
+from recipes import resnet, transformer
+from recipes.run import training
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

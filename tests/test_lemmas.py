@@ -59,7 +59,7 @@ def trajectory(gradients, variant, seed, beta_1, beta_2, c0=0.7, epsilon_0=0.01)
     for s in range(1, T + 1):
         g = gradients(s, value(x), rows[-1][2], rng, run)
         apply(optimizer, [g], [x])
-        m, v = (slot.value for slot in optimizer.slots.state.moments[0])
+        m, v = (slot.value for slot in optimizer.storage.state.moments[0])
         scalars = (ops.convert_to_tensor(float(y), "float64") for y in (optimizer.learning_rate, s))
         at = rule.coefficients(optimizer.constants, *scalars)
         paper.s = s

@@ -3,14 +3,12 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
-from support import only_on
+from support import ROOT, only_on
 
 pytestmark = only_on("tensorflow")
 
-ROOT = Path(__file__).parents[1]
 VERSION = (ROOT / ".python-version").read_text().strip()
 VENV = ".venv/pyvenv.cfg"
 

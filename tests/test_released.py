@@ -2,17 +2,13 @@
 
 import gzip
 import json
-import shutil
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import released
+from released import FORMAT_1
 from support import assert_all_close, fit, only_on
-
-FORMAT_1 = Path(__file__).parent / "fixtures/format_1"
 
 
 def opened(name):
@@ -42,22 +38,3 @@ def opened(name):
 def test_a_stored_state_trains_on_to_the_same_weights(name):
     expected = np.load(FORMAT_1 / f"{name}.npz")
     assert_all_close(fit(opened(name), epochs=2).weights, expected.values())
-
-
-def test_the_transformer_gives_the_same_logits():
-    pytest.importorskip("recipes.models")
-    logits = opened("transformer.keras").predict(released.PROMPT, verbose=0)
-    assert_all_close([logits], np.load(FORMAT_1 / "transformer.keras.npz").values(), atol=1e-5)
-
-
-@only_on("tensorflow")
-def test_a_run_that_was_stopped_halfway_ends_with_the_same_model(tmp_path, monkeypatch, capsys):
-    transformer = pytest.importorskip("recipes.transformer")
-    shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    (tmp_path / "text.txt").write_text(released.TEXT)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["command", *released.RUN, "--output_dir=run"])
-    transformer.main()
-    assert "(6 done)" in "".join(capsys.readouterr())
-    expected = opened("transformer.keras").get_weights()
-    assert_all_close(keras.saving.load_model("run/model.keras").weights, expected, atol=1e-5)

@@ -1,34 +1,16 @@
-"""The few things that differ by backend. Each module offers the same names.
-
-native                         the backend's NumPy-like namespace
-to_dense(x, dtype)             a dense tensor; `dtype` is for what has none, or must be summed
-to_rows(x, shape, dtype)       a sparse gradient as `(rows, positions)`, or None
-as_written(function)           `function`, which a user's `tf.function` will not rewrite
-has_shape(x, shape)            whether the tensor can have that shape
-is_sharded(variable)           whether devices hold different parts of it
-xla_runs_on_cpu(variable)      whether its compiled update would run on a CPU
-all_reduce(gradients, ...)     their sums over the replicas
-outside_traces()               a context in which variables can be made
-assign_everywhere(variable, x) assigns on every replica, from any context
-can_compile(function, x)       whether XLA takes `function` on a tensor like `x`
-in_place(step, variables, jit) a function that assigns `step(values, *inputs)` to `variables`
-traced(function, jit, eager)   `function`, traced once where that makes it faster
-elementwise(function)          `function(constants, *tensors)`, by blocks where that is faster
-seldom_called(function)        `function`, in the form that costs least over a few calls
-gradient(function, weights)    the dense gradient of `function(weights)[0]`, and its `[1]`
-private_randomness()           a context that leaves the backend's global generator as it was
-is_chief(model)                whether this process is the one that writes files
-loss_share()                   the part of the loss that Keras computes in this context
-"""
+"""The backend that Keras runs on, and tensor operations that are the same on each."""
 
 import importlib
 import types
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
-backend: Any = importlib.import_module(f"{__name__}.on_{keras.backend.backend()}")
+from adam_hp_tf._backend.interface import Backend
+from adam_hp_tf._backend.interface import Tensor as Tensor
+from adam_hp_tf._backend.interface import Tensors as Tensors
+
+backend: Backend = importlib.import_module(f"{__name__}.on_{keras.backend.backend()}").backend
 
 # `keras.ops`, but for the functions that round float64 to float32 on JAX or PyTorch.
 _NARROWING = """
@@ -40,6 +22,14 @@ ops: Any = types.SimpleNamespace(
 )
 
 
-def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Runs one of the two. XLA may turn an `ops.cond` into running both and selecting."""
-    return ops.switch(ops.cast(condition, "int32"), [if_false, if_true])
+def dtype_of(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def working_dtype(x: Tensor) -> str:
+    """Half precision holds neither g² nor a slow average."""
+    return "float64" if dtype_of(x) == "float64" else "float32"
+
+
+def cast_like(x: Tensor, model: Tensor) -> Tensor:
+    return x if x.dtype == model.dtype else ops.cast(x, dtype_of(model))

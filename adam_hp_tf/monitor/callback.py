@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import keras
 
 from adam_hp_tf import _arguments as check
-from adam_hp_tf import _pipeline
+from adam_hp_tf import _keras
 from adam_hp_tf._backend import backend
-from adam_hp_tf.monitor import adaptivity, findings
 from adam_hp_tf.monitor.clock import Clock
-from adam_hp_tf.monitor.estimators import Gradients
-from adam_hp_tf.monitor.events import Curves, Folder
-from adam_hp_tf.monitor.probe import Probe
+from adam_hp_tf.monitor.diagnose import findings
+from adam_hp_tf.monitor.measure import adaptivity
+from adam_hp_tf.monitor.measure.batches import sampler_for
+from adam_hp_tf.monitor.measure.estimators import Gradients
+from adam_hp_tf.monitor.measure.probe import Probe
 from adam_hp_tf.monitor.recorder import Recorder
-from adam_hp_tf.monitor.sampling import sampler_for
+from adam_hp_tf.monitor.show.events import Curves, Folder
 from adam_hp_tf.optimizer import AdamHP
 
 
@@ -124,7 +125,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
 
     @property
     def _watched(self) -> Any:
-        return _pipeline.unwrapped(self._optimizer)
+        return _keras.unwrapped(self._optimizer)
 
     def _choose_optimizer(self) -> keras.optimizers.Optimizer:
         model = self.model
@@ -133,7 +134,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         optimizer = self._given_optimizer or getattr(model, "optimizer", None)
         is_custom, missing = _has_custom_step(model), []
         # With a custom step, `model.optimizer` may be a default that nothing uses.
-        is_ours = isinstance(_pipeline.unwrapped(optimizer), AdamHP)
+        is_ours = isinstance(_keras.unwrapped(optimizer), AdamHP)
         if optimizer is None or (is_custom and not self._given_optimizer and not is_ours):
             missing.append("`optimizer`, the one to watch")
         if is_custom and self._probe and not self._probe.loss_fn:
@@ -162,7 +163,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
 
     def _read_counter(self) -> int:
         _ = self.model  # on JAX, this brings the variables up to date
-        return _pipeline.updates_of(self._watched)
+        return _keras.updates_of(self._watched)
 
     def _look_before(self, step: int) -> Before:
         gradients = None
@@ -177,7 +178,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
     def _look_after(self, before: Before, step: int) -> None:
         name = self.model.name
         if before.gradients:
-            watched = before.gradients.restricted_to(_pipeline.variables_of(self._watched))
+            watched = before.gradients.restricted_to(_keras.variables_of(self._watched))
             self._recorder.add_gradients(before.step, watched, name)
         if isinstance(self._watched, AdamHP):
             reading = adaptivity.read(self._watched, step, before.snapshot, name)

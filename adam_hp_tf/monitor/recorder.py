@@ -3,11 +3,12 @@
 import collections
 import math
 
-from adam_hp_tf.monitor import dashboard, findings
-from adam_hp_tf.monitor.adaptivity import Reading
-from adam_hp_tf.monitor.estimators import Gradients, Trends, norm_from
-from adam_hp_tf.monitor.events import Curves, EventLog, Folder, read_events
-from adam_hp_tf.monitor.layers import layer_of, sum_by_layer
+from adam_hp_tf.monitor.diagnose import findings
+from adam_hp_tf.monitor.measure.adaptivity import Reading
+from adam_hp_tf.monitor.measure.estimators import Gradients, Trends, norm_from
+from adam_hp_tf.monitor.measure.layers import layer_of, sum_by_layer
+from adam_hp_tf.monitor.show import dashboard
+from adam_hp_tf.monitor.show.events import Curves, EventLog, Folder, read_events
 
 
 class Recorder:
@@ -52,15 +53,12 @@ class Recorder:
 
     def report(self, step: int, found: findings.Found) -> None:
         for kind, message in found:
-            if not self.has_found(kind):
+            if all(finding.kind != kind for finding in self.findings):
                 self.findings.append(finding := findings.Finding(kind, step, message))
                 self.events.write_text(step, f"findings/{kind}", message)
                 if self.folder is not None:
                     level = "warning" if finding.is_warning else "advice"
                     print(f"\nConvergenceMonitor {level}, update {step}: {message}", flush=True)
-
-    def has_found(self, kind: str) -> bool:
-        return any(finding.kind == kind for finding in self.findings)
 
     def _add(self, step: int, scalars: dict[str, float]) -> None:
         for tag, value in scalars.items():

@@ -23,9 +23,8 @@ class Images:
         self.checksum, rows = 0, []
         # Beside the run, since the usual temporary folder may live in memory.
         folder = Path(config.output_dir or ".").absolute()
-        with tempfile.TemporaryFile(
-            dir=next(p for p in (folder, *folder.parents) if p.is_dir())
-        ) as file:
+        nearest = next(p for p in (folder, *folder.parents) if p.is_dir())
+        with tempfile.TemporaryFile(dir=nearest) as file:
             for pixels, label, is_held_out in examples:
                 file.write(raw := pixels.tobytes())
                 self.checksum = zlib.crc32(raw + b"%d" % label, self.checksum)
@@ -44,9 +43,8 @@ class Images:
         epochs, places = np.divmod(np.arange(index * size, (index + 1) * size), len(self.train))
         orders = [_order(seed, e, len(self.train))[places[epochs == e]] for e in np.unique(epochs)]
         rows = self.train[np.concatenate(orders)]
-        return self._augment(
-            self.pixels[rows], np.random.default_rng([*seed, index, 1])
-        ), self.classes[rows]
+        rng = np.random.default_rng([*seed, index, 1])
+        return self._augment(self.pixels[rows], rng), self.classes[rows]
 
     def validation_rows(self, rows: np.ndarray) -> Batch:
         chosen = self.held_out.take(rows, mode="clip")
@@ -111,9 +109,7 @@ def _from_tfds(config: Config) -> tuple[Iterator[Example], list[str]]:
     shape, size = features["image"].shape, config.image_size
     if size is None and (None in shape[:2] or max(shape[:2]) > 2 * DEFAULT_SIZE):
         size = DEFAULT_SIZE
-    held_out = next(
-        (split for split in ("validation", "test") if split in builder.info.splits), None
-    )
+    held_out = next((x for x in ("validation", "test") if x in builder.info.splits), None)
 
     def examples() -> Iterator[Example]:
         for split in filter(None, ["train", held_out]):

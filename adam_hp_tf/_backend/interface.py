@@ -1,0 +1,94 @@
+"""What differs by backend. A method's body is for a backend with one replica and no tricks."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+
+type Tensor = Any
+type Tensors = dict[int, Tensor]  # by the index of a variable
+type Function = Callable[..., Any]
+type Context = contextlib.AbstractContextManager[Any]
+
+
+class Backend(Protocol):
+    native: Any  # its NumPy-like namespace
+
+    def to_dense(self, x: Any, dtype: str) -> Tensor:
+        """`dtype` is for what has none, or must be summed."""
+
+    def can_compile(self, function: Function, x: keras.Variable) -> bool:
+        """Whether XLA takes `function` on a tensor like `x`."""
+
+    def gradient(self, function: Function, weights: list[Tensor]) -> tuple[list[Tensor], Any]:
+        """The dense gradient of `function(weights)[0]`, and its `[1]`."""
+
+    def is_chief(self, model: keras.Model) -> bool:
+        """Whether this process is the one that writes files."""
+
+    def is_sharded(self, variable: keras.Variable) -> bool:
+        return False
+
+    def has_shape(self, x: Tensor, shape: tuple[int, ...]) -> bool:
+        return x.shape == shape
+
+    def to_rows(self, x: Any, variable: Any, dtype: str) -> tuple[Tensor, Tensor] | None:
+        """A sparse gradient as `(rows, positions)`, where that costs less than `to_dense`."""
+        return None
+
+    def from_rows(self, function: Function, rows: Tensor, positions: Tensor) -> Any:
+        return function(rows[positions])
+
+    def elementwise(self, function: Function, constants: Any, *tensors: Tensor) -> Any:
+        return function(constants, *tensors)
+
+    def branch(self, condition: Tensor, if_true: Function, if_false: Function) -> Any:
+        """Runs one of the two. XLA may turn an `ops.cond` into running both and selecting."""
+        return keras.ops.switch(keras.ops.cast(condition, "int32"), [if_false, if_true])
+
+    def all_reduce(self, gradients: Tensors, by_maximum: Collection[int]) -> Tensors:
+        return gradients
+
+    def loss_share(self) -> float:
+        """The part of the loss that Keras computes in this context."""
+        return 1.0
+
+    def assign_everywhere(self, variable: keras.Variable, value: Any) -> None:
+        variable.assign(np.asarray(value, variable.dtype))
+
+    def in_place(self, step: Function, variables: Any, jit: bool) -> Callable[..., None]:
+        """A function of `inputs` that assigns `step(values, *inputs)` to a nest of variables."""
+        step, flat = self.traced(step, jit), keras.tree.flatten(variables)
+
+        def update(*inputs: Any) -> None:
+            old = keras.tree.map_structure(lambda x: x.value, variables)
+            values = map(keras.tree.flatten, (old, step(old, *inputs)))
+            for variable, before, after in zip(flat, *values, strict=True):
+                if after is not before:
+                    variable.assign(after)
+
+        return update
+
+    def traced(self, function: Function, jit: bool) -> Function:
+        return function
+
+    def seldom_called(self, function: Function) -> Function:
+        """In the form that costs least over a few calls."""
+        return function
+
+    def as_written(self, function: Function) -> Function:
+        """Keeps a user's `tf.function` from rewriting it."""
+        return function
+
+    def outside_traces(self) -> Context:
+        """Where variables can be made."""
+        return contextlib.nullcontext()
+
+    def private_randomness(self) -> Context:
+        """Leaves the backend's global generator as it was."""
+        return contextlib.nullcontext()
+
+    def checkpoint_view(self, optimizer: keras.optimizers.Optimizer) -> Any:
+        return None

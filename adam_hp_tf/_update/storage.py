@@ -1,0 +1,117 @@
+"""The variables of a built optimizer. Outside `_update`, nothing sees how they are packed."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import keras
+import numpy as np
+
+from adam_hp_tf import _keras, rule
+from adam_hp_tf._backend import Tensor, backend, ops, working_dtype
+from adam_hp_tf._update.packing import Pack, arrange
+from adam_hp_tf._update.state import Options, Plan, State
+
+if TYPE_CHECKING:
+    from adam_hp_tf.optimizer import AdamHP
+
+MOMENTS = ("m", "v", "carry")
+LARGEST_ON_HOST = 2**17  # elements; smaller tensors are cheaper to bring over than to reduce
+type Arrays = dict[str, dict[int, np.ndarray]]  # by kind of slot and index of the weight
+
+
+class Moved(NamedTuple):
+    """One variable's part in an update. Small tensors come as NumPy arrays."""
+
+    variable: keras.Variable
+    at: rule.Coefficients  # as floats
+    b: Tensor
+    step: Tensor
+
+
+class Storage:
+    def __init__(self, optimizer: AdamHP, variables: list[Any]) -> None:
+        weights = dict(enumerate(variables))
+        self.constants = optimizer.constants
+        self.shapes = [tuple(x.shape) for x in variables]
+        self.dtypes = [working_dtype(x) for x in variables]
+        self.decayed = {i for i, x in weights.items() if _keras.is_decayed(optimizer, x)}
+        self.overwritten = {i for i in weights if getattr(weights[i], "overwrite_with_gradient", 0)}
+        learned = {i: self.shapes[i] for i in weights if i not in self.overwritten}
+        sharded = {i for i, x in weights.items() if backend.is_sharded(x)}
+        self.packs = arrange(learned, self.dtypes, sharded)
+        self._compiled: dict[Any, Callable[..., None]] = {}
+
+        def add_moment(pack: Pack, name: str) -> keras.Variable:
+            if len(pack.members) == 1:
+                return optimizer.add_variable_from_reference(variables[pack.members[0]], name)
+            name = f"pack_from_{pack.members[0]}_{name}"  # `get_state_tree` needs unique paths
+            return optimizer.add_variable((sum(pack.sizes),), dtype=pack.dtype, name=name)
+
+        names = MOMENTS if self.constants.needs_carry else MOMENTS[:2]
+        accumulators = dict(enumerate(_keras.accumulators(optimizer)))
+        self.state = State(
+            weights,
+            [tuple(add_moment(pack, name) for name in names) for pack in self.packs],
+            {i: a for i, a in enumerate(_keras.averages(optimizer)) if a is not None},
+            accumulators,
+            optimizer.add_variable((len(accumulators) or 1,), dtype="int", name="gradients_seen"),
+            **{k: x for k, x in optimizer.scalars.items() if k in State._fields},
+        )
+        # The variables whose sparse gradients may stay rows.
+        self.tables = {p.members[0] for p in self.packs if p.is_large and not accumulators}
+
+    def in_place(self, step: Callable[..., State], options: Options) -> Callable[..., None]:
+        """`step(plan, state, *inputs)` as a function of the inputs that assigns the new state."""
+        constraints = [x.constraint for x in self.state.weights.values()]
+        if (key := (options, frozenset(self.decayed), *map(id, constraints))) not in self._compiled:
+            fixed = self.packs, self.dtypes, self.overwritten, self.decayed
+            planned = functools.partial(step, Plan(self.constants, options, *fixed, constraints))
+            jit = self._can_compile() if options.jit_compile == "auto" else options.jit_compile
+            self._compiled[key] = backend.in_place(planned, self.state, bool(jit))
+        return self._compiled[key]
+
+    def last_update(self) -> Iterator[Moved]:
+        eta, s = (backend.to_dense(x, x.dtype) for x in (self.state.last_eta, self.state.updates))
+        by_dtype = rule.coefficients_by_dtype(self.constants, eta, s, self.dtypes)
+        floats = keras.tree.map_structure(float, by_dtype)
+        for pack, (m, v, *_) in zip(self.packs, self.state.moments, strict=True):
+            m, v = (backend.to_dense(x, pack.dtype) for x in (m, v))
+            tensors = _b_and_step(by_dtype[pack.dtype], m, v)
+            is_small = sum(pack.sizes) <= LARGEST_ON_HOST
+            b, step = (pack.split(ops.convert_to_numpy(x) if is_small else x, np) for x in tensors)
+            for i in pack.members:
+                yield Moved(self.state.weights[i], floats[pack.dtype], b[i], step[i])
+
+    def kinds(self) -> set[str]:
+        return {kind for kind, _, _ in self._stores()}
+
+    def read(self) -> Iterator[tuple[str, int, np.ndarray]]:
+        """An accumulator that its update has used reads as zero, as the next call will take it."""
+        spent = None if ops.convert_to_numpy(self.state.micro_batches) else "accumulator"
+        for kind, pack, variable in self._stores():
+            for index, part in pack.split(ops.convert_to_numpy(variable), np).items():
+                yield kind, index, np.zeros_like(part) if kind == spent else part
+
+    def write(self, arrays: Arrays) -> None:
+        """Assigns every slot. What `arrays` lacks starts from zero."""
+        for kind, pack, variable in self._stores():
+            backend.assign_everywhere(variable, pack.join(arrays.get(kind, {}), np))
+
+    def _can_compile(self) -> bool:
+        """Whether XLA serves this device and every constraint, which may be any Python."""
+        trials = [(x.constraint, x) for x in self.state.weights.values() if x.constraint]
+        trials.append((ops.negative, self.state.last_eta))
+        return all(backend.can_compile(function, x) for function, x in trials)
+
+    def _stores(self) -> Iterator[tuple[str, Pack, keras.Variable]]:
+        state = self.state
+        for pack, moments in zip(self.packs, state.moments, strict=True):
+            yield from ((kind, pack, x) for kind, x in zip(MOMENTS, moments, strict=False))
+        for kind, slots in [("average", state.averages), ("accumulator", state.accumulators)]:
+            yield from ((kind, Pack((i,), (self.shapes[i],), x.dtype), x) for i, x in slots.items())
+
+
+@backend.seldom_called
+def _b_and_step(at: rule.Coefficients, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return rule.denominator(at, m, v), rule.step(at, m, v)

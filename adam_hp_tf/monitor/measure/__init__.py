@@ -1,0 +1,1 @@
+"""What a look measures."""

@@ -1,0 +1,1 @@
+"""One training run: its model, devices, folder and report."""

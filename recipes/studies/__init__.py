@@ -1,0 +1,1 @@
+"""Experiments of many runs: the sweep, and the paper's rates."""
