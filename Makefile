@@ -11,7 +11,8 @@ HAS_VERSION = $(filter $(VERSION).%,$(shell $(name) --version 2>/dev/null))
 MISSING = Install Python $(VERSION) and put python$(VERSION) on PATH, or run make PYTHON=its/path
 INTERPRETER = $(or $(firstword $(foreach name,$(PYTHON),$(if $(HAS_VERSION),$(name)))),$(error $(MISSING)))
 
-.PHONY: run test test-tensorflow test-jax test-torch lint benchmark install-dev constraints
+.PHONY: run test test-tensorflow test-jax test-torch lint install-dev constraints
+.PHONY: benchmark benchmark-training
 
 run: .venv/installed
 	$(BIN)/adam-hp-resnet
@@ -35,12 +36,16 @@ lint: install-dev
 benchmark: .venv/installed-torch
 	$(BIN)/python -m benchmarks.speed
 
+benchmark-training: install-dev
+	$(INSTALL) -e ".[benchmark]"
+	$(BIN)/python -m benchmarks.training
+
 install-dev: .venv/installed-dev
 
 # In an environment of its own, so that nothing installed by hand gets into the file.
 constraints:
 	$(INTERPRETER) -m venv --clear $(LATEST)
-	$(LATEST)/bin/python -m pip install -qq --upgrade pip setuptools -e ".[dev,torch]"
+	$(LATEST)/bin/python -m pip install -qq --upgrade pip setuptools -e ".[benchmark,dev,torch]"
 	echo '# The exact versions that `make` installs. `make constraints` renews them.' > $(LATEST)/list
 	$(LATEST)/bin/python -m pip freeze --all --exclude-editable >> $(LATEST)/list
 	mv $(LATEST)/list constraints.txt

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adam_hp_tf import rule
+from adam_hp_tf import anytime, rule
 from adam_hp_tf._backend import dtype_of
 
 LONGEST_HORIZON = 2**31 - 2  # JAX and PyTorch count updates in 32 bits
@@ -51,25 +51,25 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 
 def constants(
-    horizon: int, beta_1: Any, beta_2: Any, epsilon_0: Any, variant: str = "vanilla"
+    horizon: int | None, beta_1: Any, beta_2: Any, epsilon_0: Any, variant: str = "vanilla"
 ) -> rule.Constants:
     """The constants of a run, if they meet the paper's conditions (5)."""
     beta_1 = number("beta_1", beta_1, lambda x: 0 <= x < 1, "in [0, 1)")
+    gap = None if horizon is None else 1 / horizon
     if beta_2 is not None:
         expected = f"between beta_1={beta_1} and 1"
         gap = 1 - number("beta_2", beta_2, lambda x: beta_1 < x < 1, expected)
-    elif 1 - (gap := 1 / horizon) <= beta_1:
-        hint = "The paper needs β₁ < β₂ = 1 − 1/horizon. For so short a run, lower `beta_1`."
-        raise refuse("horizon", horizon, f"above {1 / (1 - beta_1):.6g}", hint)
+    elif 1 - (gap or anytime.FIRST_GAP) <= beta_1:
+        gap = (1 - beta_1) / 2  # the paper needs β₁ < β₂
     choice("variant", variant, rule.VARIANTS)
     return rule.Constants(variant, beta_1, gap, positive("epsilon_0", epsilon_0))
 
 
 def horizon(value: Any) -> int:
     hint = (
-        "The first argument of AdamHP is the horizon: the number of updates in the run, such as "
-        "`epochs * steps_per_epoch`. A learning rate goes in `learning_rate=`. A negative "
-        "cardinality means that the dataset is infinite or its length unknown."
+        "The first argument of AdamHP is the horizon: the number of updates in the run. A learning "
+        "rate goes in `learning_rate=`. A negative cardinality means that the dataset is infinite "
+        "or its length unknown. `AdamHP()` needs no horizon."
     )
     if (updates := count("horizon", value, hint=hint)) > LONGEST_HORIZON:
         raise refuse("horizon", updates, f"at most {LONGEST_HORIZON}")

@@ -1,5 +1,6 @@
 """Every private name of Keras that the library uses. `test_keras.py` checks each one."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +68,14 @@ def loss_in_training(model: keras.Model, batch: Any) -> Tensor:
 
 def nested_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
+
+
+def caller[Kind](kind: type[Kind]) -> Kind | None:
+    """The object of that kind whose method is running, for where Keras gives no other sign."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), kind):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
 
 
 def checkpointed_in_saved_form[Class: type](cls: Class) -> Class:

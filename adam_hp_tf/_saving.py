@@ -3,6 +3,9 @@
 `header` is UTF-8 JSON with the constants, the scalars, and a description of each
 weight. `m_3` is the first moment of weight 3, in that weight's shape; `v_3`,
 `carry_3`, `average_3` and `accumulator_3` follow suit.
+
+Format 2 added `is_paced` and `guard` to the header. Format 1 reads as not paced, with a
+guard that has seen nothing yet.
 """
 
 import json
@@ -11,6 +14,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import keras
 import numpy as np
 
 from adam_hp_tf._backend import backend, ops
@@ -19,7 +23,7 @@ from adam_hp_tf._update.storage import Arrays, Storage
 if TYPE_CHECKING:
     from adam_hp_tf.optimizer import AdamHP
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS_ALONE = (
     "To load the weights alone, as for fine-tuning, call `load_weights` before `compile`, "
     "or pass `compile=False` to `load_model`."
@@ -33,6 +37,8 @@ def export(optimizer: AdamHP) -> dict[str, np.ndarray]:
         "format": FORMAT,
         "variant": optimizer.constants.variant,
         "one_minus_beta_2": optimizer.constants.one_minus_beta_2,
+        "is_paced": optimizer.constants.is_paced,
+        "guard": ops.convert_to_numpy(storage.state.guard).tolist() if storage else None,
         "scalars": {name: ops.convert_to_numpy(x).item() for name, x in optimizer.scalars.items()},
         "weights": _describe(storage) if storage else [],
     }
@@ -51,8 +57,9 @@ def restore(optimizer: AdamHP, saved: Saved) -> None:
 
 
 def restore_slots(optimizer: AdamHP, saved: Saved) -> None:
-    storage, weights = optimizer.storage, _read_header(optimizer, saved)["weights"]
+    storage, header = optimizer.storage, _read_header(optimizer, saved)
     assert storage is not None
+    weights = header["weights"]
     seen = np.zeros(storage.state.gradients_seen.shape, int)
     arrays: Arrays = {}
     if weights:
@@ -73,6 +80,21 @@ def restore_slots(optimizer: AdamHP, saved: Saved) -> None:
             storage.decayed = {i for i, j in enumerate(sources) if weights[j]["decayed"]}
     storage.write(arrays)
     backend.assign_everywhere(storage.state.gradients_seen, seen)
+    guard = storage.state.guard
+    backend.assign_everywhere(guard, header.get("guard") or np.zeros(guard.shape))
+
+
+def migrate_wrapper(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+    """It stores a copy of our variables by position, and in format 1 the last was not there."""
+    load = wrapper.load_own_variables
+
+    def load_own_variables(store: Any) -> None:
+        saved, last = {key: store[key] for key in list(store.keys())}, wrapper.variables[-1]
+        if last.name == "guard" and len(saved) == len(wrapper.variables) - 1:
+            saved[str(len(saved))] = np.zeros(last.shape)
+        load(saved)
+
+    wrapper.load_own_variables = load_own_variables
 
 
 def _describe(storage: Storage) -> list[dict[str, Any]]:
@@ -95,18 +117,21 @@ def _read_header(optimizer: AdamHP, saved: Saved) -> dict[str, Any]:
             f"The saved state has format {header['format']}, and this version of adam-hp-tf "
             f"reads up to {FORMAT}. Upgrade it. {WEIGHTS_ALONE}"
         )
-    constants, gap = optimizer.constants, header["one_minus_beta_2"]
-    same_beta_2 = math.isclose(gap, constants.one_minus_beta_2, rel_tol=1e-7)
-    if header["variant"] != constants.variant or not same_beta_2:
+    theirs = header["variant"], header["one_minus_beta_2"], header.get("is_paced", False)
+    constants = optimizer.constants
+    ours = constants.variant, constants.one_minus_beta_2, constants.is_paced
+    if theirs[::2] != ours[::2] or not math.isclose(theirs[1] or 0, ours[1] or 0, rel_tol=1e-7):
         raise ValueError(
-            f"The state was saved with {_settings(header['variant'], gap)}, but this optimizer "
-            f"has {_settings(constants.variant, constants.one_minus_beta_2)}. {WEIGHTS_ALONE}"
+            f"The state was saved with {_settings(*theirs)}, but this optimizer has "
+            f"{_settings(*ours)}. {WEIGHTS_ALONE}"
         )
     return header
 
 
-def _settings(variant: str, gap: float) -> str:
-    return f"variant={variant!r} and beta_2={1 - gap:.12g} (horizon {1 / gap:.10g})"
+def _settings(variant: str, gap: float | None, is_paced: bool) -> str:
+    memory = f"beta_2={1 - gap:.12g} (horizon {1 / gap:.10g})" if gap else "no horizon"
+    rate = " and its own learning rate" if is_paced else "" if gap else " and a given learning rate"
+    return f"variant={variant!r}, {memory}{rate}"
 
 
 def _match(saved: list[dict[str, Any]], current: list[dict[str, Any]]) -> list[int]:

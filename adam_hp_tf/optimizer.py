@@ -1,6 +1,7 @@
 """AdamHP. `apply` checks the gradients, and `_update.step.run` does the rest."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import keras
 import numpy as np
 
 from adam_hp_tf import _arguments as check
-from adam_hp_tf import _keras, _saving, rule
+from adam_hp_tf import _keras, _saving, anytime, rule
 from adam_hp_tf._backend import Tensor, Tensors, backend, ops
 from adam_hp_tf._update import step
+from adam_hp_tf._update.guard import Guard
 from adam_hp_tf._update.state import Options
 from adam_hp_tf._update.storage import Moved, Storage
 
@@ -28,17 +30,18 @@ def _fixed(name: str) -> Any:
 @keras.saving.register_keras_serializable(package="adam_hp_tf")
 @_keras.checkpointed_in_saved_form
 class AdamHP(keras.optimizers.Optimizer):
-    """Adam with the constants under which Hong and Lin prove its convergence.
+    """Adam with constants that follow from the length of the run, after Hong and Lin.
 
-    For a run of T updates, β₂ = 1 − 1/T, η = c0·√(1−β₂) and ε = epsilon_0·√(1−β₂).
-    `adam_hp_tf.rule` has the update.
+    For a run of T updates, β₂ = 1 − 1/T, η = c0·√(1−β₂) and ε = epsilon_0·√(1−β₂), as in
+    their proof. With no horizon, the length so far takes the place of T. `adam_hp_tf.rule`
+    has the update, and `adam_hp_tf.anytime` the constants for no horizon.
 
     >>> optimizer = AdamHP(horizon=10_000)
     >>> optimizer.beta_2, round(float(optimizer.learning_rate), 6)
     (0.9999, 0.001)
 
     Args:
-        horizon: T, the number of updates in the run. Training may go on past it.
+        horizon: T, the number of updates in the run, or `None`. Training may go on past it.
         c0: The step constant, the one number to tune. `None` is the variant's default.
         beta_1: The decay of the first moment, below β₂.
         epsilon_0: The constant from which ε is scaled.
@@ -48,6 +51,7 @@ class AdamHP(keras.optimizers.Optimizer):
             T, then a cosine down to a hundredth at T.
         beta_2: Overrides 1 − 1/T.
         learning_rate: η itself, as a number or a Keras schedule, in place of `c0`.
+        spike_guard: Whether a gradient far longer than any so far is scaled down.
         jit_compile: Whether XLA compiles the update. `"auto"` is wherever it can.
         skip_nonfinite: Whether a NaN or infinite gradient skips the update and adds
             one to `skipped_updates`, instead of reaching the weights. `None` is true
@@ -61,11 +65,11 @@ class AdamHP(keras.optimizers.Optimizer):
     beta_1 = _fixed("beta_1")
     epsilon_0 = _fixed("epsilon_0")
     c0 = _fixed("c0")
-    beta_2 = _fixed("beta_2").getter(lambda self: self.constants.beta_2)
+    beta_2 = _fixed("beta_2").getter(lambda self: self._next_beta_2())
 
     def __init__(
         self,
-        horizon: int | float,
+        horizon: int | float | None = None,
         c0: float | None = None,
         beta_1: float = 0.9,
         epsilon_0: float = 1e-6,
@@ -74,15 +78,23 @@ class AdamHP(keras.optimizers.Optimizer):
         schedule: str = "constant",
         beta_2: float | None = None,
         learning_rate: Any = None,
+        spike_guard: bool = True,
         jit_compile: bool | str = "auto",
         skip_nonfinite: bool | None = None,
         **options: Any,
     ) -> None:
-        horizon = check.horizon(horizon)
-        constants = check.constants(horizon, beta_1, beta_2, epsilon_0, variant)
+        horizon = None if horizon is None else check.horizon(horizon)
+        is_cosine = check.choice("schedule", schedule, ("constant", "cosine")) == "cosine"
+        if is_cosine and not horizon:
+            raise check.refuse("horizon", horizon, 'the number of updates for schedule="cosine"')
+        constants = dataclasses.replace(
+            check.constants(horizon, beta_1, beta_2, epsilon_0, variant),
+            cosine_horizon=horizon if is_cosine else None,
+            is_paced=horizon is None and learning_rate is None,
+        )
         if learning_rate is None:
-            c0 = rule.VARIANTS[variant].default_c0 if c0 is None else check.positive("c0", c0)
-            learning_rate = constants.scaled(c0)
+            c0 = rule.default_c0(constants) if c0 is None else check.positive("c0", c0)
+            learning_rate = rule.scaled(c0, constants.one_minus_beta_2) if horizon else c0
         elif c0 is not None:
             raise ValueError(
                 "Give `c0` or `learning_rate`, not both. "
@@ -90,8 +102,6 @@ class AdamHP(keras.optimizers.Optimizer):
             )
         elif not callable(learning_rate):
             learning_rate = check.non_negative("learning_rate", learning_rate)
-        if check.choice("schedule", schedule, ("constant", "cosine")) == "cosine":
-            constants = dataclasses.replace(constants, cosine_horizon=horizon)
         is_number = not callable(learning_rate)
         # Keras would keep a number in `floatx`, which may be too narrow for η.
         super().__init__(float if is_number else learning_rate, **check.keras_options(options))
@@ -101,7 +111,9 @@ class AdamHP(keras.optimizers.Optimizer):
         self.skipped_updates = self._add_scalar("skipped_updates", "int")
         self._micro_batches = self._add_scalar("micro_batches", "int")
         self._last_eta = self._add_scalar("last_eta")
+        self._paused_at = self._add_scalar("paused_at", "int") if constants.is_paced else 0
         self.constants = constants
+        self.spike_guard = check.choice("spike_guard", spike_guard, (True, False))
         self.jit_compile = check.choice("jit_compile", jit_compile, ("auto", True, False))
         self.storage: Storage | None = None
         self.has_own_exclusions = False
@@ -121,10 +133,11 @@ class AdamHP(keras.optimizers.Optimizer):
         self._waiting: dict[str, np.ndarray] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # This assignment is the only sign that a LossScaleOptimizer has wrapped us.
-        # It checks the first replica alone, so the other replicas are ours to check.
-        if name == "loss_scale_factor" and value is None and hasattr(self, "storage"):
-            self._expects_overflow = True
+        # This assignment is the only sign that a LossScaleOptimizer is wrapping us.
+        is_sign = name == "loss_scale_factor" and value is None and hasattr(self, "storage")
+        if is_sign and (wrapper := _keras.caller(keras.optimizers.LossScaleOptimizer)):
+            self._expects_overflow = True  # it checks the first replica alone
+            _saving.migrate_wrapper(wrapper)
         super().__setattr__(name, value)
 
     @property
@@ -145,6 +158,7 @@ class AdamHP(keras.optimizers.Optimizer):
             "skipped_updates": self.skipped_updates,
             "micro_batches": self._micro_batches,
             "last_eta": self._last_eta,
+            "paused_at": self._paused_at,
             "learning_rate": _keras.rate(self),
         }
         return {name: x for name, x in scalars.items() if isinstance(x, keras.Variable)}
@@ -153,18 +167,25 @@ class AdamHP(keras.optimizers.Optimizer):
     def learning_rate(self) -> Tensor:
         """η of the next update, with the schedule applied."""
         eta = super().learning_rate
-        return self._scheduled(eta) if self.constants.cosine_horizon else eta
+        return self._scheduled(eta) if self.schedule == "cosine" or self.constants.is_paced else eta
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        if self.constants.cosine_horizon and not callable(value):
-            warming_up = _keras.updates_of(self) + 1 < rule.WARMUP * self.horizon
-            if warming_up and value > 1.000001 * ops.convert_to_numpy(self.learning_rate):
+        if callable(value):
+            self.constants = dataclasses.replace(self.constants, is_paced=False)
+        elif self.schedule == "cosine" or self.constants.is_paced:
+            s, now = _keras.updates_of(self) + 1, ops.convert_to_numpy(self.learning_rate)
+            if math.isclose(float(value), now, rel_tol=1e-6):
+                return
+            if self.schedule == "cosine" and s < rule.WARMUP * self.horizon and value > now:
                 raise ValueError(
                     "`learning_rate` cannot be raised during the warm-up of "
                     '`schedule="cosine"`, which would multiply it further. To set it from a '
                     f'callback, use `schedule="constant"`. Received: learning_rate={value}'
                 )
+            is_running = self.constants.is_paced and not ops.convert_to_numpy(self._paused_at)
+            if is_running and _keras.caller(keras.callbacks.LearningRateScheduler):
+                backend.assign_everywhere(self._paused_at, s)  # it has a curve of its own
             value = value / float(self._scheduled(1.0))
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
@@ -210,7 +231,7 @@ class AdamHP(keras.optimizers.Optimizer):
         rates = [x for x in (super().learning_rate, self.weight_decay) if x is not None]
         scalars = [backend.to_dense(x, max(storage.dtypes)) for x in rates]
         options = Options(*(getattr(self, name) for name in Options._fields))
-        storage.in_place(step.run, options)(gradients, positions, *scalars)
+        storage.in_place(step.run, self.constants, options)(gradients, positions, *scalars)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Replaces the variables by their averages, once there are any."""
@@ -223,14 +244,26 @@ class AdamHP(keras.optimizers.Optimizer):
 
     def last_update(self) -> Iterator[Moved]:
         """b and the step of each variable, as the last update left them."""
-        return self.storage.last_update() if self.storage else iter(())
+        return self.storage.last_update(self.constants) if self.storage else iter(())
+
+    def last_spike(self) -> tuple[int, float] | None:
+        """The update, and how many times longer its gradient was than any before it."""
+        if not self.storage:
+            return None
+        guard = Guard(*ops.convert_to_numpy(self.storage.state.guard).tolist())
+        is_over = guard.spike_update and not guard.doublings  # or it may yet be a lasting rise
+        return (int(guard.spike_update), guard.spike_size) if is_over else None
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | dict(self._arguments)
-        eta = config["learning_rate"]
-        is_from_c0 = self.c0 and isinstance(eta, float)
-        if is_from_c0 and np.float32(eta) == np.float32(self.constants.scaled(self.c0)):
-            return config | {"learning_rate": None}
+        config = super().get_config() | dict(self._arguments) | {"spike_guard": self.spike_guard}
+        eta, gap = config["learning_rate"], self.constants.one_minus_beta_2
+        if self.c0 and isinstance(eta, float):
+            if np.float32(eta) == np.float32(
+                rule.scaled(self.c0, gap) if self.horizon else self.c0
+            ):
+                return config | {"learning_rate": None}
+            if self.constants.is_paced:  # its curve has been rescaled
+                return config | {"learning_rate": None, "c0": eta}
         return config | {"c0": None}
 
     def save_own_variables(self, store: Any) -> None:
@@ -254,7 +287,13 @@ class AdamHP(keras.optimizers.Optimizer):
 
     def _scheduled(self, eta: Any) -> Tensor:
         eta = ops.convert_to_tensor(eta, self._last_eta.dtype)
-        return rule.scheduled(self.constants, eta, self.iterations + 1)
+        return rule.scheduled(self.constants, eta, self.iterations + 1, self._paused_at + 0)
+
+    def _next_beta_2(self) -> float:
+        if self.constants.one_minus_beta_2:
+            return self.constants.beta_2
+        s = backend.to_dense(float(_keras.updates_of(self) + 1), "float32")
+        return 1 - float(anytime.memory(s)[0])
 
     def _by_index(
         self, storage: Storage, grads: Sequence[Tensor], variables: list[Any]

@@ -3,7 +3,8 @@
     m = β₁·m + (1−β₁)·g        v = β₂·v + (1−β₂)·g²
     b = √v + ε_s               x = x − η_s·m / b
 
-Tensors are float32 or float64, and `s` counts updates from 1.
+Tensors are float32 or float64, and `s` counts updates from 1. `anytime` has the
+constants for a run whose length is not known.
 """
 
 import dataclasses
@@ -12,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adam_hp_tf._backend import Tensor, dtype_of, ops
+from adam_hp_tf import anytime
+from adam_hp_tf._backend import Tensor, cast_like, dtype_of, ops
 
 WARMUP = 0.05  # of the horizon, under the cosine schedule
 
@@ -39,30 +41,46 @@ class Constants:
 
     variant: str
     beta_1: float
-    one_minus_beta_2: float  # β₂ itself rounds to 1 in float32 from T = 1e8
+    # β₂ itself rounds to 1 in float32 from T = 1e8. None means that it grows with s.
+    one_minus_beta_2: float | None
     epsilon_0: float
     cosine_horizon: int | None = None
+    is_paced: bool = False  # whether η follows `anytime`
 
     @property
     def beta_2(self) -> float:
-        return 1 - self.one_minus_beta_2
+        """The least, if it grows."""
+        return 1 - (self.one_minus_beta_2 or anytime.FIRST_GAP)
 
     @property
     def needs_carry(self) -> bool:
         """Whether an update of v is so small that float32 would round it away."""
-        return self.one_minus_beta_2 < 1e-6
-
-    def scaled(self, constant: float) -> float:
-        """Equation (5): η from c0, and ε from ε₀."""
-        return constant * math.sqrt(self.one_minus_beta_2)
+        return (self.one_minus_beta_2 or anytime.LEAST_GAP) < 1e-6
 
 
 class Coefficients(NamedTuple):
     """The scalars of update s."""
 
+    beta_1: float
+    one_minus_beta_2: Tensor
     step_size: Tensor  # η_s
     epsilon: Tensor  # ε_s
     least_root_v_over_m: Tensor
+
+
+def scaled(constant: float, one_minus_beta_2: Tensor) -> Tensor:
+    """Equation (5): η from c0, and ε from ε₀."""
+    root = math.sqrt if isinstance(one_minus_beta_2, float) else ops.sqrt
+    return constant * root(one_minus_beta_2)
+
+
+def default_c0(constants: Constants) -> float:
+    """Lowered on short horizons, where it would make η too large for a fine-tune."""
+    usual = VARIANTS[constants.variant].default_c0
+    if constants.is_paced or not (gap := constants.one_minus_beta_2):
+        return usual
+    # Under Algorithm 1, η is then 0.001 up to T = 100, and c0 the usual one from T = 1,000.
+    return usual * min(1, max(0.01 / math.sqrt(gap), 0.001 / gap))
 
 
 def limits(x: Tensor) -> np.finfo:
@@ -81,18 +99,22 @@ def coefficients(constants: Constants, eta: Tensor, s: Tensor) -> Coefficients:
     """η_s and ε_s. Both arguments have the dtype of the moments."""
     variant, beta_1 = VARIANTS[constants.variant], constants.beta_1
     m_weight = one_minus_power(1 - beta_1, s)
-    v_weight = one_minus_power(constants.one_minus_beta_2, s)
+    if (fixed := constants.one_minus_beta_2) is None:
+        one_minus_beta_2, v_weight = anytime.memory(s)
+    else:
+        one_minus_beta_2, v_weight = fixed, one_minus_power(fixed, s)
     v_correction = ops.sqrt(v_weight) if variant.corrects_v else ops.ones_like(s)
     m_correction = m_weight if variant.corrects_m else ops.ones_like(s)
     # Cauchy–Schwarz on the sums that m and v are; Lemma 8 is a looser form of it.
     gap = 1 - beta_1**2 / constants.beta_2
-    least_v_over_m_sq = (
-        constants.one_minus_beta_2 * gap / (1 - beta_1) ** 2 / one_minus_power(gap, s)
-    )
+    least_v_over_m_sq = one_minus_beta_2 * gap / (1 - beta_1) ** 2 / one_minus_power(gap, s)
+    epsilon = scaled(constants.epsilon_0, one_minus_beta_2)
     return Coefficients(
+        beta_1,
+        one_minus_beta_2,
         step_size=eta * v_correction / m_correction,
         # The smallest normal number keeps b positive even if ε underflows.
-        epsilon=v_correction * constants.scaled(constants.epsilon_0) + float(limits(s).tiny),
+        epsilon=v_correction * epsilon + float(limits(s).tiny),
         least_root_v_over_m=ops.sqrt(least_v_over_m_sq),
     )
 
@@ -109,12 +131,12 @@ def clamp(g: Tensor, limit: float) -> Tensor:
 
 
 def next_moments(
-    constants: Constants, g: Tensor, m: Tensor, v: Tensor, carry: Tensor | None = None
+    at: Coefficients, g: Tensor, m: Tensor, v: Tensor, carry: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """The new (m, v), or (m, v, carry) where `carry` holds what rounding took from v."""
     g = clamp(g, 0.999 * math.sqrt(limits(g).max))
-    m = m * constants.beta_1 + g * (1 - constants.beta_1)
-    change = (g * g - v) * constants.one_minus_beta_2
+    m = m * at.beta_1 + g * (1 - at.beta_1)
+    change = (g * g - v) * at.one_minus_beta_2
     if carry is None:
         return m, v + change
     change = change + carry
@@ -143,8 +165,10 @@ def momentum_ratio(
     return (step_size / earlier_step_size) * (earlier_b / b)
 
 
-def scheduled(constants: Constants, eta: Tensor, s: Tensor) -> Tensor:
+def scheduled(constants: Constants, eta: Tensor, s: Tensor, paused_at: Tensor) -> Tensor:
     """η at update s, an integer. The cosine rises to `eta`, and falls to a hundredth of it."""
+    if constants.is_paced:
+        return eta * anytime.pace(cast_like(ops.where(paused_at > 0, paused_at, s), eta))
     if not (horizon := constants.cosine_horizon):
         return eta
     warmup, floor, dtype = WARMUP * horizon, 0.01, dtype_of(eta)

@@ -64,13 +64,12 @@ def bounds(
     delta = check.number("delta", delta, lambda x: 0 < x < 1, "in (0, 1)")
     K = problem.smoothness * check.positive("c0", c0)
     G = _gradient_bound(problem, constants, T, K, delta)
+    gap = constants.one_minus_beta_2 or 1 / T
     k, n0, epsilon_0 = 1 + problem.sigma1_max**2, problem.sigma0_norm, constants.epsilon_0
     return Bounds(
         max_gradient_sq=G,
         # The last lines of Sections 4.5 and 5.
-        vanilla=G
-        / (T * K)
-        * (epsilon_0 + math.sqrt(2 * (n0**2 + k * G) / constants.one_minus_beta_2)),
+        vanilla=G / (T * K) * (epsilon_0 + math.sqrt(2 * (n0**2 + k * G) / gap)),
         noise_adaptive=2 / T * (G * epsilon_0 / K + k * (G / K) ** 2)
         + math.sqrt(8 / T) * G * n0 / K,
     )
@@ -87,9 +86,10 @@ def _gradient_bound(
 
     # F(T) of (54) is 1 + growth/ε². Its logarithm is taken apart, since ε² may underflow.
     growth = 2 * ((s0**2 + 2 * k * problem.initial_gradient_sq) * T + 2 * k * d * K**2 * T**3 / q)
-    epsilon = constants.scaled(epsilon_0)
+    gap = constants.one_minus_beta_2 or 1 / T
+    epsilon = rule.scaled(epsilon_0, gap)
     log_F = math.log(epsilon**2 + growth) - 2 * math.log(epsilon)
-    A = d * (log_F - T * math.log1p(-constants.one_minus_beta_2))
+    A = d * (log_F - T * math.log1p(-gap))
     B = d * math.log(d * T / delta)
 
     momentum = b1**2 / (u**2 * q)

@@ -52,7 +52,7 @@ def trajectory(gradients, variant, seed, beta_1, beta_2, c0=0.7, epsilon_0=0.01)
     options = {"beta_1": beta_1, "beta_2": beta_2, "epsilon_0": epsilon_0}
     rng = np.random.default_rng(seed)
     x = keras.Variable(rng.normal(0, 3, (8, D)), dtype="float64")
-    optimizer = AdamHP(T, c0, variant=variant, **options)
+    optimizer = AdamHP(T, c0, variant=variant, spike_guard=False, **options)
     paper = Twin([], T, c0, variant, **options)
     zeros = np.zeros(x.shape)
     rows = [(value(x), zeros, zeros, zeros, zeros, zeros + 1, zeros, zeros + 1, zeros)]

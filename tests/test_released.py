@@ -35,6 +35,17 @@ def opened(name):
         pytest.param("checkpoint", marks=only_on("tensorflow")),
     ],
 )
+@pytest.mark.filterwarnings("error:Skipping variable loading")
 def test_a_stored_state_trains_on_to_the_same_weights(name):
     expected = np.load(FORMAT_1 / f"{name}.npz")
     assert_all_close(fit(opened(name), epochs=2).weights, expected.values())
+
+
+@pytest.mark.parametrize("name", ["scaled.keras", "scaled.weights.h5"])
+def test_the_loss_scale_is_kept(name):
+    optimizer = opened(name).optimizer  # it began at 4, and doubled after three of four updates
+    assert (float(optimizer.dynamic_scale), int(optimizer.step_counter)) == (8, 1)
+
+
+def test_the_default_c0_of_that_time_is_kept():
+    assert opened("plain.keras").optimizer.c0 == 0.1

@@ -14,7 +14,7 @@ backend: Backend = importlib.import_module(f"{__name__}.on_{keras.backend.backen
 
 # `keras.ops`, but for the functions that round float64 to float32 on JAX or PyTorch.
 _NARROWING = """
-    abs clip concatenate expm1 maximum minimum ones_like reshape sign sin sqrt
+    abs clip concatenate expm1 log1p maximum minimum ones_like reshape sign sin sqrt
     stack sum where zeros_like
 """
 ops: Any = types.SimpleNamespace(

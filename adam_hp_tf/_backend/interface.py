@@ -44,6 +44,9 @@ class Backend(Protocol):
     def elementwise(self, function: Function, constants: Any, *tensors: Tensor) -> Any:
         return function(constants, *tensors)
 
+    def squared_norm(self, x: Tensor) -> Tensor:
+        return self.native.sum(x * x)
+
     def branch(self, condition: Tensor, if_true: Function, if_false: Function) -> Any:
         """Runs one of the two. XLA may turn an `ops.cond` into running both and selecting."""
         return keras.ops.switch(keras.ops.cast(condition, "int32"), [if_false, if_true])

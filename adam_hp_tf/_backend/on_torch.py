@@ -48,6 +48,9 @@ class Torch(Backend):
                 whole.view(-1)[block] = part
         return tree.pack_sequence_as(result, wholes)
 
+    def squared_norm(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.linalg.vector_norm(x) ** 2  # with no temporary
+
     def in_place(self, step: Function, variables: Any, jit: bool) -> Callable[..., None]:
         return torch.no_grad()(super().in_place(step, variables, jit))
 

@@ -25,7 +25,7 @@ def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensor
     widest = max(map(dtype_of, gradients))
 
     def squared_norms(tensors: list[Tensor]) -> Tensor:
-        return ops.stack([ops.cast(squared_norm(t), widest) for t in tensors])
+        return ops.stack([ops.cast(ops.sum(t * t), widest) for t in tensors])
 
     def combined(each: Tensor) -> Tensor:
         return ops.sum(each) if together else each
@@ -49,7 +49,3 @@ def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensor
     lengths = ops.sqrt(backend.branch(ops.any(overflows), measure_again, lambda: squares))
     clipped = scaled(scaled(gradients, shrink), ops.minimum(limit / lengths, 1 / shrink))
     return dict(zip(by_key, clipped, strict=True))
-
-
-def squared_norm(x: Tensor) -> Tensor:
-    return ops.sum(x * x)

@@ -22,6 +22,8 @@ class State(NamedTuple):
     updates: Tensor
     skipped_updates: Tensor
     last_eta: Tensor  # the scheduled η of the last update
+    guard: Tensor
+    paused_at: Tensor = ()  # the update at which a paced η was held, or 0
 
 
 class Options(NamedTuple):
@@ -30,6 +32,7 @@ class Options(NamedTuple):
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
     skip_nonfinite: bool
+    spike_guard: bool
     clipvalue: float | None
     clipnorm: float | None
     global_clipnorm: float | None
@@ -45,6 +48,7 @@ class Plan(NamedTuple):
     options: Options
     packs: list[Pack]
     dtypes: list[str]  # of each variable's arithmetic
+    gains: list[float] | None  # on each variable's step
     overwritten: set[int]
     decayed: set[int]
     constraints: list[Callable[[Tensor], Tensor] | None]

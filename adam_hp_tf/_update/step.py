@@ -1,13 +1,15 @@
 """One call of the optimizer as a pure function, which is what XLA compiles.
 
-In order: unscale, accumulate, clip, decay, descend, constrain, average. Gradients arrive
-summed over replicas, which commutes with unscaling. They are dense, but for a variable
+In order: unscale, accumulate, clip, guard, decay, descend, constrain, average. Gradients
+arrive summed over replicas, which commutes with unscaling. They are dense, but for a variable
 with an entry in `positions`: that one's has fewer rows, and stands for `gradient[positions]`.
 """
 
+import numpy as np
+
 from adam_hp_tf import rule
 from adam_hp_tf._backend import Tensor, Tensors, backend, cast_like, ops
-from adam_hp_tf._update import clipping
+from adam_hp_tf._update import clipping, guard
 from adam_hp_tf._update.packing import Pack
 from adam_hp_tf._update.state import Moments, Plan, State
 
@@ -51,19 +53,21 @@ def update(
 ) -> State:
     """Update s. `active` says which variables move: True, or a boolean tensor."""
     s = state.updates + 1
-    eta = rule.scheduled(plan.constants, eta, s)
+    eta = rule.scheduled(plan.constants, eta, s, state.paused_at)
     learned = {i: g for i, g in gradients.items() if i not in plan.overwritten}
     overwriting = {i: g for i, g in gradients.items() if i in plan.overwritten}
     packed = pack_gradients(plan, clipping.clip_each(plan.options, learned))
 
     def accept() -> State:
-        clipped = clipping.clip_as_one(plan.options, packed)
+        clipped, factor, seen = clipping.clip_as_one(plan.options, packed), None, state.guard
+        if plan.options.spike_guard and clipped:
+            factor, seen = guard.judge(clipped, seen, s)
         weights = {i: ops.cast(state.weights[i], plan.dtypes[i]) for i in learned}
         if decay is not None:
             rate = cast_like(decay, eta) * eta
             for i in plan.decayed & weights.keys():
                 weights[i] = weights[i] - weights[i] * cast_like(rate, weights[i])
-        weights, moments = descend(plan, state, weights, clipped, positions, active, eta)
+        weights, moments = descend(plan, state, weights, clipped, positions, active, eta, factor)
         weights = constrain(plan, state, overwriting | weights)
         weights, averages = average(plan, state, weights, active)
         moved = {i: pick(active[i], x, state.weights[i]) for i, x in weights.items()}
@@ -73,6 +77,7 @@ def update(
             averages=averages,
             updates=s,
             last_eta=cast_like(eta, state.last_eta),
+            guard=seen,
         )
 
     def skip() -> State:
@@ -91,23 +96,41 @@ def descend(
     positions: Tensors,
     active: Tensors,
     eta: Tensor,
+    factor: Tensor,
 ) -> tuple[Tensors, list[Moments]]:
-    """The paper's rule. `packed` has the gradients by the number of their pack."""
+    """The paper's rule. `packed` has the gradients by their pack, and `factor` is the guard's."""
     weights, moments = dict(weights), list(state.moments)
-    at = rule.coefficients_by_dtype(plan.constants, eta, state.updates + 1, plan.dtypes)
+    by_dtype = rule.coefficients_by_dtype(plan.constants, eta, state.updates + 1, plan.dtypes)
+
+    def guarded_moments(at: rule.Coefficients, g: Tensor, *old: Tensor) -> Moments:
+        return rule.next_moments(at, g if factor is None else g * cast_like(factor, g), *old)
+
     for k, g in reversed(packed.items()):  # last layer first, as backpropagation delivers them
         pack, old = plan.packs[k], moments[k]
+        at = with_gains(by_dtype[pack.dtype], pack, plan.gains, state.paused_at)
 
-        def next_moments(g: Tensor, old: Moments = old) -> Moments:
-            return backend.elementwise(rule.next_moments, plan.constants, g, *old)
+        def next_moments(g: Tensor, at: rule.Coefficients = at, old: Moments = old) -> Moments:
+            return backend.elementwise(guarded_moments, at, g, *old)
 
         rows = positions.get(pack.members[0])
         new = next_moments(g) if rows is None else backend.from_rows(next_moments, g, rows)
         moves = moving_coordinates(pack, active)
         moments[k] = tuple(pick(moves, *pair) for pair in zip(new, old, strict=True))
-        steps = pack.split(backend.elementwise(rule.step, at[pack.dtype], *moments[k][:2]))
+        steps = pack.split(backend.elementwise(rule.step, at, *moments[k][:2]))
         weights |= {i: weights[i] - step for i, step in steps.items() if i in weights}
     return weights, moments
+
+
+def with_gains(
+    at: rule.Coefficients, pack: Pack, gains: list[float] | None, paused_at: Tensor
+) -> rule.Coefficients:
+    """A scheduler that has set η from the first update on sets it for every variable."""
+    if gains is None:
+        return at
+    each = [gains[i] for i in pack.members]
+    gain = each[0] if len(set(each)) == 1 else np.repeat(each, pack.sizes)
+    gained = at.step_size * ops.convert_to_tensor(gain, pack.dtype)
+    return at._replace(step_size=ops.where(paused_at == 1, at.step_size, gained))
 
 
 def unscale(plan: Plan, gradients: Tensors) -> Tensors:

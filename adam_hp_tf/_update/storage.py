@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import numpy as np
 
-from adam_hp_tf import _keras, rule
+from adam_hp_tf import _keras, anytime, rule
 from adam_hp_tf._backend import Tensor, backend, ops, working_dtype
+from adam_hp_tf._update.guard import Guard
 from adam_hp_tf._update.packing import Pack, arrange
 from adam_hp_tf._update.state import Options, Plan, State
+from adam_hp_tf._update.step import with_gains
 
 if TYPE_CHECKING:
     from adam_hp_tf.optimizer import AdamHP
@@ -32,7 +34,6 @@ class Moved(NamedTuple):
 class Storage:
     def __init__(self, optimizer: AdamHP, variables: list[Any]) -> None:
         weights = dict(enumerate(variables))
-        self.constants = optimizer.constants
         self.shapes = [tuple(x.shape) for x in variables]
         self.dtypes = [working_dtype(x) for x in variables]
         self.decayed = {i for i, x in weights.items() if _keras.is_decayed(optimizer, x)}
@@ -48,7 +49,8 @@ class Storage:
             name = f"pack_from_{pack.members[0]}_{name}"  # `get_state_tree` needs unique paths
             return optimizer.add_variable((sum(pack.sizes),), dtype=pack.dtype, name=name)
 
-        names = MOMENTS if self.constants.needs_carry else MOMENTS[:2]
+        names = MOMENTS if optimizer.constants.needs_carry else MOMENTS[:2]
+        widest = max(self.dtypes, default="float32")
         accumulators = dict(enumerate(_keras.accumulators(optimizer)))
         self.state = State(
             weights,
@@ -56,28 +58,34 @@ class Storage:
             {i: a for i, a in enumerate(_keras.averages(optimizer)) if a is not None},
             accumulators,
             optimizer.add_variable((len(accumulators) or 1,), dtype="int", name="gradients_seen"),
+            guard=optimizer.add_variable((len(Guard._fields),), dtype=widest, name="guard"),
             **{k: x for k, x in optimizer.scalars.items() if k in State._fields},
         )
         # The variables whose sparse gradients may stay rows.
         self.tables = {p.members[0] for p in self.packs if p.is_large and not accumulators}
 
-    def in_place(self, step: Callable[..., State], options: Options) -> Callable[..., None]:
+    def in_place(
+        self, step: Callable[..., State], constants: rule.Constants, options: Options
+    ) -> Callable[..., None]:
         """`step(plan, state, *inputs)` as a function of the inputs that assigns the new state."""
         constraints = [x.constraint for x in self.state.weights.values()]
-        if (key := (options, frozenset(self.decayed), *map(id, constraints))) not in self._compiled:
-            fixed = self.packs, self.dtypes, self.overwritten, self.decayed
-            planned = functools.partial(step, Plan(self.constants, options, *fixed, constraints))
+        key = constants, options, frozenset(self.decayed), *map(id, constraints)
+        if key not in self._compiled:
+            fixed = self.packs, self.dtypes, self._gains(constants), self.overwritten, self.decayed
+            planned = functools.partial(step, Plan(constants, options, *fixed, constraints))
             jit = self._can_compile() if options.jit_compile == "auto" else options.jit_compile
             self._compiled[key] = backend.in_place(planned, self.state, bool(jit))
         return self._compiled[key]
 
-    def last_update(self) -> Iterator[Moved]:
+    def last_update(self, constants: rule.Constants) -> Iterator[Moved]:
         eta, s = (backend.to_dense(x, x.dtype) for x in (self.state.last_eta, self.state.updates))
-        by_dtype = rule.coefficients_by_dtype(self.constants, eta, s, self.dtypes)
-        floats = keras.tree.map_structure(float, by_dtype)
+        by_dtype = rule.coefficients_by_dtype(constants, eta, s, self.dtypes)
+        floats, gains = keras.tree.map_structure(float, by_dtype), self._gains(constants)
+        paused_at = gains and self.state.paused_at.value
         for pack, (m, v, *_) in zip(self.packs, self.state.moments, strict=True):
             m, v = (backend.to_dense(x, pack.dtype) for x in (m, v))
-            tensors = _b_and_step(by_dtype[pack.dtype], m, v)
+            at = with_gains(by_dtype[pack.dtype], pack, gains, paused_at)
+            tensors = _b_and_step(at, m, v)
             is_small = sum(pack.sizes) <= LARGEST_ON_HOST
             b, step = (pack.split(ops.convert_to_numpy(x) if is_small else x, np) for x in tensors)
             for i in pack.members:
@@ -97,6 +105,12 @@ class Storage:
         """Assigns every slot. What `arrays` lacks starts from zero."""
         for kind, pack, variable in self._stores():
             backend.assign_everywhere(variable, pack.join(arrays.get(kind, {}), np))
+
+    def _gains(self, constants: rule.Constants) -> list[float] | None:
+        names = [x.name for x in self.state.weights.values()]
+        return (
+            list(map(anytime.gain, names, self.shapes, strict=True)) if constants.is_paced else None
+        )
 
     def _can_compile(self) -> bool:
         """Whether XLA serves this device and every constraint, which may be any Python."""

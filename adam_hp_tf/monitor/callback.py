@@ -119,6 +119,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             done = self._clock.read()
             if not (self._length_is_known or getattr(self.model, "stop_training", False)):
                 self._check_length(done, done)
+            self._check_spike(done)
             self._ended_at = self._watched, done
         self._clock = self._before = None
         self._recorder.events.close()
@@ -183,12 +184,17 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         if isinstance(self._watched, AdamHP):
             reading = adaptivity.read(self._watched, step, before.snapshot, name)
             self._recorder.add_reading(step, reading)
-            if step > self._watched.horizon:
+            self._check_spike(step)
+            if step > (self._watched.horizon or math.inf):
                 self._check_length(step, step)
 
     def _check_length(self, step: int, updates: int) -> None:
-        if isinstance(self._watched, AdamHP):
+        if isinstance(self._watched, AdamHP) and self._watched.horizon:
             self._recorder.report(step, findings.in_length(self._watched, updates))
+
+    def _check_spike(self, step: int) -> None:
+        if isinstance(self._watched, AdamHP) and (spike := self._watched.last_spike()):
+            self._recorder.report(step, findings.in_guarded_spike(*spike))
 
 
 def _has_custom_step(model: Any) -> bool:

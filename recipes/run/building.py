@@ -41,11 +41,13 @@ def compiled_model(config: Config, data: batches.Data, devices: Devices) -> kera
 
 def build_optimizer(config: Config) -> keras.optimizers.Optimizer:
     if config.optimizer == "adam_hp":
+        if config.steps <= 10:
+            raise RecipeError("--steps must be above 10, so that β₂ = 1 − 1/steps is above β₁.")
         names = ("c0", "variant", "schedule", "learning_rate", "weight_decay")
         try:
             return AdamHP(config.steps, **{n: getattr(config, n) for n in names})
         except ValueError as error:
-            reason = str(error).partition(". Received")[0].replace("`horizon`", "`steps`")
+            reason = str(error).partition(". Received")[0]
             raise RecipeError(f"--{reason.replace('`', '')}.") from None
     rate = 1e-3 if config.learning_rate is None else config.learning_rate
     if config.schedule == "cosine":

@@ -1,5 +1,6 @@
 """The experiments behind `adam-hp-rates`. A row of a tensor is one seed's run."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from adam_hp_tf import AdamHP, theory
 
+as_published = functools.partial(AdamHP, spike_guard=False)
 ALGORITHMS = ("vanilla", "noise_adaptive")
 ORACLES = ("none", "bounded", "affine", "coordinate")
 DELTAS = (0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
@@ -77,7 +79,7 @@ def rates(horizons: list[int], seeds: int) -> dict[str, Any]:
     start = np.tile(START, (len(ORACLES), seeds, 1))
     for variant in ALGORITHMS:
         runs = [
-            descend(AdamHP(T, variant=variant, **SETTINGS), start, T, every_oracle)
+            descend(as_published(T, variant=variant, **SETTINGS), start, T, every_oracle)
             for T in horizons
         ]
         means, maxima = np.transpose(runs, (1, 2, 0, 3))  # oracle, horizon, seed
@@ -103,7 +105,7 @@ def confidence(seeds: int, horizon: int = 1000) -> dict[str, Any]:
     """The 1 − δ quantiles under affine noise. Small δ needs many seeds."""
     found: dict[str, Any] = {"horizon": horizon, "deltas": DELTAS}
     for variant in ALGORITHMS:
-        optimizer = AdamHP(horizon, variant=variant, **SETTINGS)
+        optimizer = as_published(horizon, variant=variant, **SETTINGS)
         means, _ = descend(optimizer, np.tile(START, (40 * seeds, 1)), horizon, affine_noise(1))
         found[variant] = np.quantile(means, 1 - np.array(DELTAS)).tolist()
     return found
@@ -113,7 +115,7 @@ def small_beta_2(horizons: list[int], seeds: int) -> dict[str, list[float]]:
     """On x²/2, with noise that is rarely large: a short memory damps just those gradients."""
 
     def mean_sq(T: int, beta_2: float | None) -> float:
-        optimizer = AdamHP(T, beta_1=0, beta_2=beta_2, learning_rate=T**-0.5)
+        optimizer = as_published(T, beta_1=0, beta_2=beta_2, learning_rate=T**-0.5)
         means, _ = descend(
             optimizer,
             np.ones((seeds, 1)),
@@ -137,5 +139,5 @@ def plain_adam_wins(horizons: list[int], seeds: int) -> dict[str, list[float]]:
 
     return {
         "adam": [mean_sq(keras.optimizers.Adam(), T) for T in horizons],
-        "vanilla": [mean_sq(AdamHP(T, **SETTINGS), T) for T in horizons],
+        "vanilla": [mean_sq(as_published(T, **SETTINGS), T) for T in horizons],
     }

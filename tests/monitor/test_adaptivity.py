@@ -13,10 +13,13 @@ from watching import approx, curve, events_in, exact, ratio, truth
 from adam_hp_tf import AdamHP
 
 
-@pytest.mark.parametrize("options", [{}, {"variant": "noise_adaptive", "schedule": "cosine"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"horizon": None}, {"variant": "noise_adaptive", "schedule": "cosine"}]
+)
 def test_the_event_file_matches_the_closed_form(tmp_path, options):
-    fit(linear(AdamHP(12, 1, **options)), epochs=3, callbacks=[monitor := exact(tmp_path)])
-    events, rows = events_in(tmp_path), truth(3, horizon=12, c0=1, **options)
+    options = {"horizon": 12, "c0": 1} | options
+    fit(linear(AdamHP(**options)), epochs=3, callbacks=[monitor := exact(tmp_path)])
+    events, rows = events_in(tmp_path), truth(3, **options)
     squares = [row["norm"] ** 2 for row in rows.values()]
     expected = {
         "gradient/norm": lambda s: rows[s]["norm"],

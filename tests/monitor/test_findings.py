@@ -23,8 +23,9 @@ def with_middle(middle, name="first"):
     return model
 
 
-def test_a_healthy_run_has_none(tmp_path):
-    assert watch(mlp(AdamHP(24, 0.1)), tmp_path) == {}
+@pytest.mark.parametrize("horizon", [24, None])
+def test_a_healthy_run_has_none(tmp_path, horizon):
+    assert watch(mlp(AdamHP(horizon, 0.1)), tmp_path) == {}
 
 
 @pytest.mark.parametrize("horizon", [11, 1000])
@@ -73,15 +74,17 @@ def test_epsilon_that_dominates_b(tmp_path):
     assert "in layer 'first'," in found["epsilon_dominates"].message
 
 
+@pytest.mark.parametrize(("guard", "when"), [(True, "update 21 "), (False, "updates 20 and 24")])
 @pytest.mark.parametrize(("large", "is_spike"), [(slice(20, 21), True), (slice(20, None), False)])
-def test_a_spike_is_told_from_a_lasting_rise(tmp_path, large, is_spike):
+def test_a_spike_is_told_from_a_lasting_rise(tmp_path, large, is_spike, guard, when):
     scale = np.ones((60, 1, 1), "float32")
     scale[large] = 1000
     x, y = np.tile(X[:8], (60, 1)), (Y[:8] * scale).reshape(-1, 1)
     monitor = ConvergenceMonitor(tmp_path, None)
-    linear(AdamHP(60)).fit(x, y, batch_size=8, shuffle=False, verbose=0, callbacks=[monitor])
+    model = linear(AdamHP(60, 0.1, spike_guard=guard))
+    model.fit(x, y, batch_size=8, shuffle=False, verbose=0, callbacks=[monitor])
     assert [finding.kind for finding in monitor.findings] == ["spike"] * is_spike
-    assert all("updates 20 and 24" in finding.message for finding in monitor.findings)
+    assert all(when in finding.message for finding in monitor.findings)
 
 
 def test_dominant_noise_is_advice(tmp_path, capsys):

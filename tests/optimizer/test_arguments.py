@@ -3,7 +3,7 @@ import re
 import keras
 import numpy as np
 import pytest
-from support import apply, only_on
+from support import apply, only_on, value
 
 from adam_hp_tf import AdamHP
 
@@ -11,7 +11,7 @@ from adam_hp_tf import AdamHP
 @pytest.mark.parametrize(
     ("name", "bad"),
     [
-        *[("horizon", x) for x in (0, -2, 10, 99.5, True, "100", None, np.inf, 2**31, [100])],
+        *[("horizon", x) for x in (0, -2, 99.5, True, "100", np.inf, 2**31, [100])],
         *[("c0", x) for x in (0, -1, np.nan, "0.1")],
         *[("beta_1", x) for x in (-0.1, 1)],
         *[("beta_2", x) for x in (0.9, 1)],
@@ -20,6 +20,7 @@ from adam_hp_tf import AdamHP
         ("variant", "adam"),
         ("schedule", "linear"),
         ("learning_rate", -1.0),
+        ("spike_guard", "no"),
         ("jit_compile", "yes"),
         ("skip_nonfinite", "no"),
         ("weight_decay", -0.1),
@@ -37,6 +38,21 @@ def test_a_bad_argument_is_refused_by_name_and_value(name, bad):
 def test_a_learning_rate_in_first_place_is_explained():
     with pytest.raises(ValueError, match="first argument of AdamHP is the horizon"):
         AdamHP(1e-3)
+
+
+def test_the_cosine_needs_a_horizon():
+    with pytest.raises(ValueError, match="`horizon` must be .*cosine"):
+        AdamHP(schedule="cosine")
+
+
+@pytest.mark.parametrize(
+    ("horizon", "eta"), [(1, 1e-3), (10, 1e-3), (100, 1e-3), (400, 2e-3), (2500, 2e-3), (1e4, 1e-3)]
+)
+def test_the_default_eta_is_adams_on_a_short_horizon(horizon, eta):
+    x, optimizer = keras.Variable([0.0]), AdamHP(horizon)
+    apply(optimizer, [[1.0]], [x])
+    assert value(x) == pytest.approx(-eta, 1e-5)
+    assert optimizer.beta_1 < optimizer.beta_2 < 1
 
 
 def test_c0_and_learning_rate_exclude_each_other():

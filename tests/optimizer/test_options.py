@@ -45,12 +45,22 @@ ALL_BUT_CLIPPING = {
     if "clip" not in name
     for key, setting in case.items()
 }
+UNKNOWN_LENGTH = {
+    "horizon": None,
+    "schedule": "constant",
+    "c0": 0.5,
+    "learning_rate": None,
+    "clipnorm": 1.5,
+}
 CASES = ALONE | {
     **{
         f"all_with_{name}": ALL_BUT_CLIPPING | case
         for name, case in ALONE.items()
         if "clip" in name
     },
+    "no_horizon": {"horizon": None},
+    "all_with_no_horizon": ALL_BUT_CLIPPING | UNKNOWN_LENGTH,
+    "no_horizon_and_a_schedule": ALONE["keras_schedule"] | {"horizon": None},
     "all_uncompiled": ALL_BUT_CLIPPING | {"jit_compile": False},
     "all_unaccumulated": {k: v for k, v in ALL_BUT_CLIPPING.items() if "accumulation" not in k},
 }
@@ -63,10 +73,10 @@ def optimizer_for(xs, options):
         xs[i].overwrite_with_gradient = True
     for i in options.pop("non_negative", []):
         xs[i].constraint = keras.constraints.NonNeg()
-    if "learning_rate" in options:
+    if options.get("learning_rate"):
         options["learning_rate"] = keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
     excluded = options.pop("excluded", None)
-    optimizer = AdamHP(40, **options)
+    optimizer = AdamHP(**options)
     if excluded:
         optimizer.exclude_from_weight_decay([xs[excluded[0]]], [xs[excluded[1]].name])
     return optimizer
@@ -75,13 +85,13 @@ def optimizer_for(xs, options):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("case", CASES)
 def test_options_match_the_twin(case):
-    options = {"c0": 0.5} | CASES[case]
+    options = {"horizon": 40, "c0": 0.5} | CASES[case]
     rng = np.random.default_rng(0)
     xs = [
         keras.Variable(rng.normal(size=s), dtype="float32", name=f"x{i}")
         for i, s in enumerate(SHAPES)
     ]
-    optimizer, twin = optimizer_for(xs, options), Twin(map(value, xs), 40, **options)
+    optimizer, twin = optimizer_for(xs, options), Twin(map(value, xs), **options)
     for call in range(18):
         scale = options.get("loss_scale_factor", 1) * (1 + call % 4) / 2
         gradients = [np.float32(scale * rng.normal(size=shape)) for shape in SHAPES]

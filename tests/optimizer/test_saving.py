@@ -10,6 +10,8 @@ from support import apply, assert_all_close, assert_same_bits, fit, mlp, only_on
 from adam_hp_tf import AdamHP
 from adam_hp_tf._update import packing
 
+GUARD = 4  # values
+
 
 def through_keras_file(model, folder):
     model.save(folder / "model.keras")
@@ -91,6 +93,7 @@ def test_the_file_does_not_depend_on_the_packing(tmp_path, monkeypatch):
     [
         ({"horizon": 1000}, r"beta_2=0.99 \(horizon 100\).*beta_2=0.999 .*before `compile`"),
         ({"variant": "uncorrected"}, "'vanilla'.*'uncorrected'.*before `compile`"),
+        ({"horizon": None}, "horizon 100.*no horizon"),
         ({"use_ema": True}, "use_ema"),
     ],
 )
@@ -135,7 +138,7 @@ def test_the_size_of_the_state(horizon, values):
     model, optimizer = mlp(), AdamHP(horizon)
     optimizer.build(model.weights)
     sizes = [int(np.prod(x.shape)) for x in optimizer.variables]
-    assert sum(size for size in sizes if size > 1) == values * model.count_params()
+    assert sum(size for size in sizes if size > 1) == GUARD + values * model.count_params()
 
 
 def test_a_state_tree_holds_the_state_of_several_packs(monkeypatch):

@@ -51,6 +51,14 @@ def in_length(optimizer: AdamHP, updates: int) -> Found:
         yield "horizon_mismatch", message
 
 
+def in_guarded_spike(update: int, size: float) -> Found:
+    message = (
+        f"The gradient of update {update:,} was {size:,.0f} times as long as any before it. The "
+        "spike guard scaled it down. Look for a bad example or label in that batch."
+    )
+    yield "spike", message
+
+
 def in_nonfinite(by_layer: dict[str, float]) -> Found:
     if layers := [layer for layer, x in by_layer.items() if not math.isfinite(x)]:
         # The gradient flows backwards, so the last layer is the nearest to the cause.
@@ -134,8 +142,8 @@ class DenominatorWatch:
         if layer is not None and jumps[layer] > SPIKE * math.sqrt(end / start):
             message = (
                 f"A spike in the gradient between updates {start + 1} and {end} raised b "
-                f"{jumps[layer]:,.0f}-fold in {_named([layer])}. β₂ = 1 − 1/T remembers it, so "
-                "steps there stay short for the rest of the run. Set `global_clipnorm`, or look "
+                f"{jumps[layer]:,.0f}-fold in {_named([layer])}. v remembers it, so "
+                "steps there stay short for a long time. Set `global_clipnorm`, or look "
                 "for a bad batch."
             )
             yield "spike", message

@@ -9,7 +9,6 @@ import numpy as np
 
 from adam_hp_tf import _keras
 from adam_hp_tf._backend import Tensor, backend, ops, working_dtype
-from adam_hp_tf._update.clipping import squared_norm
 from adam_hp_tf.monitor.measure.batches import Sampler, as_tensors, map_leaves, private_randomness
 from adam_hp_tf.monitor.measure.estimators import Gradients
 
@@ -119,4 +118,4 @@ def _watched_and_others(model: keras.Model, optimizer: Any) -> tuple[list[Any], 
 
 
 def _squared_norms(tensors: list[Tensor]) -> Tensor:
-    return ops.stack([ops.cast(squared_norm(x), "float32") for x in tensors])
+    return ops.stack([ops.cast(backend.squared_norm(x), "float32") for x in tensors])

@@ -1,0 +1,38 @@
+"""The spike guard. v forgets too slowly to recover from one huge gradient, so it never sees one."""
+
+from typing import NamedTuple
+
+from adam_hp_tf._backend import Tensor, Tensors, backend, cast_like, ops
+
+SPIKE = 10  # times the longest gradient so far
+FAMILIAR = 10  # updates; a run that has seen fewer gradients knows less of their range
+CALM = 4  # ordinary updates take back one doubling of the limit
+
+
+class Guard(NamedTuple):
+    """Stored as one vector, and all zeros at first."""
+
+    longest: Tensor  # the norm of the longest gradient that was let through
+    doublings: Tensor  # of the limit, one for each recent spike, so that a lasting rise gets in
+    spike_update: Tensor  # the last spike's, unless it turned out to be a lasting rise
+    spike_size: Tensor  # its norm over `longest`
+
+
+def judge(gradients: Tensors, stored: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor on the gradients of update s, 1 but for a spike, and the next state."""
+    old, s = Guard(*ops.unstack(stored)), cast_like(s, stored)
+    squares = [cast_like(backend.squared_norm(g), stored) for g in gradients.values()]
+    norm, ones = ops.sqrt(ops.sum(ops.stack(squares))), ops.ones_like(s)
+    limit, far = old.longest * 2**old.doublings, SPIKE * ops.maximum(ones, (FAMILIAR / s) ** 2)
+    is_spike = (norm > far * limit) & (limit > 0)  # never of NaN; an infinity times 0 is NaN
+    factor = ops.where(is_spike, limit / norm, ones)
+
+    spiked = old._replace(
+        doublings=old.doublings + 1, spike_update=s, spike_size=norm / old.longest
+    )
+    longest = ops.where((norm > old.longest) & (norm - norm == 0), norm, old.longest)
+    is_rise = (longest > far * old.longest) & (old.doublings > 0)
+    doublings = ops.where(is_rise, 0 * ones, ops.maximum(old.doublings - 1 / CALM, 0 * ones))
+    calm = Guard(longest, doublings, ops.where(is_rise, 0 * ones, old.spike_update), old.spike_size)
+    new = ops.where(is_spike, ops.stack(list(spiked)), ops.stack(list(calm)))
+    return factor, new

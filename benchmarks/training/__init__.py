@@ -1,0 +1,1 @@
+"""How well each optimizer trains with nothing tuned: `python -m benchmarks.training`."""
