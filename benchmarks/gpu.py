@@ -31,7 +31,8 @@ def bandwidth_share(device: str = "cuda") -> float:
     times = timing.interleaved(
         {
             "memory": lambda: (block.neg_(), wait()),
-            "AdamHP": updates.on_jax(updates.ours, SHAPES, "xla"),
+            "AdamHP": updates.on_jax(lambda: updates.ours(spike_guard=False), SHAPES, "xla"),
+            "AdamHP with its guard": updates.on_jax(updates.ours, SHAPES, "xla"),
             "Keras Adam": updates.on_jax(updates.theirs, SHAPES, "xla"),
             "PyTorch fused Adam": updates.torch_fused_adam(SHAPES, device),
         }

@@ -14,7 +14,7 @@ LOOKUPS = 4096  # rows of an embedding in one batch
 
 
 def ours(**options: Any) -> keras.optimizers.Optimizer:
-    return AdamHP(10_000, **options)
+    return AdamHP(**options)
 
 
 def theirs(**options: Any) -> keras.optimizers.Optimizer:

@@ -128,9 +128,8 @@ def with_gains(
     if gains is None:
         return at
     each = [gains[i] for i in pack.members]
-    gain = each[0] if len(set(each)) == 1 else np.repeat(each, pack.sizes)
-    gained = at.step_size * ops.convert_to_tensor(gain, pack.dtype)
-    return at._replace(step_size=ops.where(paused_at == 1, at.step_size, gained))
+    gain = each[0] if len(each) == 1 else backend.to_dense(np.repeat(each, pack.sizes), pack.dtype)
+    return at._replace(step_size=ops.where(paused_at == 1, at.step_size, at.step_size * gain))
 
 
 def unscale(plan: Plan, gradients: Tensors) -> Tensors:
