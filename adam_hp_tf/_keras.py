@@ -1,6 +1,6 @@
 """Every private name of Keras that the library uses. `test_keras.py` checks each one."""
 
-import inspect
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,12 +70,10 @@ def nested_layers(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def caller[Kind](kind: type[Kind]) -> Kind | None:
-    """The object of that kind whose method is running, for where Keras gives no other sign."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), kind):
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+def callers[Kind](kind: type[Kind]) -> list[Kind]:
+    """The objects of that kind whose methods are running, for where Keras gives no other sign."""
+    selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return list({id(x): x for x in selves if isinstance(x, kind)}.values())
 
 
 def checkpointed_in_saved_form[Class: type](cls: Class) -> Class:

@@ -84,15 +84,20 @@ def restore_slots(optimizer: AdamHP, saved: Saved) -> None:
     backend.assign_everywhere(guard, header.get("guard") or np.zeros(guard.shape))
 
 
-def migrate_wrapper(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
-    """It stores a copy of our variables by position, and in format 1 the last was not there."""
+def migrate_wrapper(wrapper: keras.optimizers.Optimizer) -> None:
+    """It stores a copy of our variables by position, and format 1 had no guard among them."""
     load = wrapper.load_own_variables
 
     def load_own_variables(store: Any) -> None:
-        saved, last = {key: store[key] for key in list(store.keys())}, wrapper.variables[-1]
-        if last.name == "guard" and len(saved) == len(wrapper.variables) - 1:
-            saved[str(len(saved))] = np.zeros(last.shape)
-        load(saved)
+        variables = wrapper.variables
+        older = [i for i, x in enumerate(variables) if x.name != "guard"]
+        if len(store.keys()) == len(older):
+            found = {i: store[str(place)] for place, i in enumerate(older)}
+            store = {
+                str(i): found[i] if i in found else np.zeros(x.shape)
+                for i, x in enumerate(variables)
+            }
+        load(store)
 
     wrapper.load_own_variables = load_own_variables
 

@@ -133,11 +133,13 @@ class AdamHP(keras.optimizers.Optimizer):
         self._waiting: dict[str, np.ndarray] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # This assignment is the only sign that a LossScaleOptimizer is wrapping us.
-        is_sign = name == "loss_scale_factor" and value is None and hasattr(self, "storage")
-        if is_sign and (wrapper := _keras.caller(keras.optimizers.LossScaleOptimizer)):
-            self._expects_overflow = True  # it checks the first replica alone
-            _saving.migrate_wrapper(wrapper)
+        # This assignment is the only sign that another optimizer is wrapping us.
+        if name == "loss_scale_factor" and hasattr(self, "storage"):
+            for wrapper in _keras.callers(keras.optimizers.Optimizer):
+                # This one checks the first replica alone, so the others are ours to check.
+                self._expects_overflow |= isinstance(wrapper, keras.optimizers.LossScaleOptimizer)
+                if wrapper is not self:
+                    _saving.migrate_wrapper(wrapper)
         super().__setattr__(name, value)
 
     @property
@@ -184,7 +186,7 @@ class AdamHP(keras.optimizers.Optimizer):
                     f'callback, use `schedule="constant"`. Received: learning_rate={value}'
                 )
             is_running = self.constants.is_paced and not ops.convert_to_numpy(self._paused_at)
-            if is_running and _keras.caller(keras.callbacks.LearningRateScheduler):
+            if is_running and _keras.callers(keras.callbacks.LearningRateScheduler):
                 backend.assign_everywhere(self._paused_at, s)  # it has a curve of its own
             value = value / float(self._scheduled(1.0))
         keras.optimizers.Optimizer.learning_rate.fset(self, value)

@@ -41,6 +41,12 @@ def scaled():
     return keras.optimizers.LossScaleOptimizer(inner, 4.0, dynamic_growth_steps=3, name="scaled")
 
 
+def several():
+    by_path = keras.optimizers.OptimizerMap(AdamHP(40, 0.1))
+    by_path[".*hidden.*"] = AdamHP(80, 0.2)
+    return keras.optimizers.MultiOptimizer(by_path)
+
+
 def wide():
     """Has one large variable and two packs. Its equal columns make a small file."""
     stack = [
@@ -58,6 +64,7 @@ FILES = {
     "busy.keras": lambda: mlp(busy()),
     "busy.weights.h5": lambda: mlp(busy()),
     "scaled.weights.h5": lambda: mlp(scaled()),
+    "several.weights.h5": lambda: mlp(several()),
     "checkpoint": lambda: mlp(busy()),
     "tree.json.gz": wide,
 }

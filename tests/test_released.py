@@ -47,5 +47,9 @@ def test_the_loss_scale_is_kept(name):
     assert (float(optimizer.dynamic_scale), int(optimizer.step_counter)) == (8, 1)
 
 
+def test_the_count_of_a_multi_optimizer_is_kept():
+    assert int(opened("several.weights.h5").optimizer.iterations) == 4
+
+
 def test_the_default_c0_of_that_time_is_kept():
     assert opened("plain.keras").optimizer.c0 == 0.1

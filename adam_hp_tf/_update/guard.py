@@ -12,6 +12,7 @@ CALM = 4  # ordinary updates take back one doubling of the limit
 class Guard(NamedTuple):
     """Stored as one vector, and all zeros at first."""
 
+    seen: Tensor  # gradients, up to FAMILIAR; state from before the guard starts again at 0
     longest: Tensor  # the norm of the longest gradient that was let through
     doublings: Tensor  # of the limit, one for each recent spike, so that a lasting rise gets in
     spike_update: Tensor  # the last spike's, unless it turned out to be a lasting rise
@@ -23,7 +24,8 @@ def judge(gradients: Tensors, stored: Tensor, s: Tensor) -> tuple[Tensor, Tensor
     old, s = Guard(*ops.unstack(stored)), cast_like(s, stored)
     squares = [cast_like(backend.squared_norm(g), stored) for g in gradients.values()]
     norm, ones = ops.sqrt(ops.sum(ops.stack(squares))), ops.ones_like(s)
-    limit, far = old.longest * 2**old.doublings, SPIKE * ops.maximum(ones, (FAMILIAR / s) ** 2)
+    old = old._replace(seen=ops.minimum(old.seen + 1, FAMILIAR * ones))
+    limit, far = old.longest * 2**old.doublings, SPIKE * (FAMILIAR / old.seen) ** 2
     is_spike = (norm > far * limit) & (limit > 0)  # never of NaN; an infinity times 0 is NaN
     factor = ops.where(is_spike, limit / norm, ones)
 
@@ -33,6 +35,7 @@ def judge(gradients: Tensors, stored: Tensor, s: Tensor) -> tuple[Tensor, Tensor
     longest = ops.where((norm > old.longest) & (norm - norm == 0), norm, old.longest)
     is_rise = (longest > far * old.longest) & (old.doublings > 0)
     doublings = ops.where(is_rise, 0 * ones, ops.maximum(old.doublings - 1 / CALM, 0 * ones))
-    calm = Guard(longest, doublings, ops.where(is_rise, 0 * ones, old.spike_update), old.spike_size)
+    spike_update = ops.where(is_rise, 0 * ones, old.spike_update)
+    calm = old._replace(longest=longest, doublings=doublings, spike_update=spike_update)
     new = ops.where(is_spike, ops.stack(list(spiked)), ops.stack(list(calm)))
     return factor, new

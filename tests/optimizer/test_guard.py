@@ -66,6 +66,13 @@ def test_it_hides_no_nonfinite_gradient(bad):
     assert np.isnan(value(run([1] * 12 + [bad], AdamHP(100))[0])).all()
 
 
+def test_a_run_from_before_the_guard_is_as_unfamiliar_as_a_new_one():
+    guarded, plain = AdamHP(1000), AdamHP(1000, spike_guard=False)
+    for optimizer in (guarded, plain):
+        optimizer.iterations.assign(500)
+    assert_same_bits(run([1, 30], guarded), run([1, 30], plain))
+
+
 def test_a_copy_remembers_what_the_run_has_seen():
     run([1] * 12, optimizer := AdamHP(100))
     run([1e3] + [1] * 4, other := copy.deepcopy(optimizer))

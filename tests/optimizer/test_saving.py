@@ -10,7 +10,7 @@ from support import apply, assert_all_close, assert_same_bits, fit, mlp, only_on
 from adam_hp_tf import AdamHP
 from adam_hp_tf._update import packing
 
-GUARD = 4  # values
+GUARD = 5  # values
 
 
 def through_keras_file(model, folder):
