@@ -17,6 +17,23 @@ def clip_as_one(options: Options, gradients: Tensors) -> Tensors:
     return clip_by_norm(gradients, options.global_clipnorm, together=True)
 
 
+def norm_once_clipped(options: Options, gradients: Tensors, scale: float, dtype: str) -> Tensor:
+    """From gradients that are not yet unscaled or clipped, which XLA would write out to sum."""
+
+    def squared_norm(g: Tensor) -> Tensor:
+        if not (limit := options.clipvalue):
+            return backend.squared_norm(g)
+        # A zero of its own, or XLA would broadcast one shared limit into a temporary.
+        first = ops.sum(ops.reshape(g, (-1,))[:1])
+        return ops.sum(ops.minimum(g * g, first - first + (limit * scale) ** 2))
+
+    squares = ops.stack([ops.cast(squared_norm(g), dtype) for g in gradients.values()]) / scale**2
+    if limit := options.clipnorm:
+        squares = ops.clip(squares, 0, limit**2)
+    norm = ops.sqrt(ops.sum(squares))
+    return ops.clip(norm, 0, limit) if (limit := options.global_clipnorm) else norm
+
+
 def clip_by_norm(by_key: Tensors, limit: float | None, together: bool) -> Tensors:
     """Shortens each gradient, or all as one vector, to a norm of at most `limit`."""
     if not (limit and by_key):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from adam_hp_tf._backend import Tensor, Tensors, backend, cast_like, ops
+from adam_hp_tf._backend import Tensor, cast_like, ops
 
 SPIKE = 10  # times the longest gradient so far
 FAMILIAR = 10  # updates; a run that has seen fewer gradients knows less of their range
@@ -19,11 +19,10 @@ class Guard(NamedTuple):
     spike_size: Tensor  # its norm over `longest`
 
 
-def judge(gradients: Tensors, stored: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
-    """The factor on the gradients of update s, 1 but for a spike, and the next state."""
+def judge(norm: Tensor, stored: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor on the gradient of update s, 1 but for a spike, and the next state."""
     old, s = Guard(*ops.unstack(stored)), cast_like(s, stored)
-    squares = [cast_like(backend.squared_norm(g), stored) for g in gradients.values()]
-    norm, ones = ops.sqrt(ops.sum(ops.stack(squares))), ops.ones_like(s)
+    ones = ops.ones_like(s)
     old = old._replace(seen=ops.minimum(old.seen + 1, FAMILIAR * ones))
     limit, far = old.longest * 2**old.doublings, SPIKE * (FAMILIAR / old.seen) ** 2
     is_spike = (norm > far * limit) & (limit > 0)  # never of NaN; an infinity times 0 is NaN

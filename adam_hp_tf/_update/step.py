@@ -22,17 +22,18 @@ def run(
     eta: Tensor,
     decay: Tensor = None,
 ) -> State:
-    """Unscales and accumulates, and updates if an update is due."""
+    """Accumulates, and updates if an update is due."""
     eta = ops.cast(eta, max(plan.dtypes))
-    gradients = unscale(plan, gradients)
+    gradients = {i: ops.cast(g, plan.dtypes[i]) for i, g in gradients.items()}
     if not plan.options.gradient_accumulation_steps:
         return update(plan, state, gradients, positions, dict.fromkeys(gradients, True), eta, decay)
 
-    state = accumulate(plan, state, gradients)
+    state = accumulate(plan, state, unscale(plan, gradients))
+    unscaled = plan._replace(options=plan.options._replace(loss_scale_factor=None))
 
     def update_and_restart() -> State:
         active = {i: i in gradients or state.gradients_seen[i] > 0 for i in state.accumulators}
-        new = update(plan, state, state.accumulators, {}, active, eta, decay)
+        new = update(unscaled, state, state.accumulators, {}, active, eta, decay)
         return new._replace(
             gradients_seen=ops.zeros_like(state.gradients_seen),
             micro_batches=ops.zeros_like(state.micro_batches),
@@ -56,12 +57,15 @@ def update(
     eta = rule.scheduled(plan.constants, eta, s, state.paused_at)
     learned = {i: g for i, g in gradients.items() if i not in plan.overwritten}
     overwriting = {i: g for i, g in gradients.items() if i in plan.overwritten}
-    packed = pack_gradients(plan, clipping.clip_each(plan.options, learned))
+    packed = pack_gradients(plan, clipping.clip_each(plan.options, unscale(plan, learned)))
 
     def accept() -> State:
         clipped, factor, seen = clipping.clip_as_one(plan.options, packed), None, state.guard
         if plan.options.spike_guard and clipped:
-            factor, seen = guard.judge(clipped, seen, s)
+            scale = plan.options.loss_scale_factor
+            given = learned if scale or plan.options.clipnorm else packed  # packs are quicker
+            norm = clipping.norm_once_clipped(plan.options, given, scale or 1, max(plan.dtypes))
+            factor, seen = guard.judge(norm, seen, s)
         weights = {i: ops.cast(state.weights[i], plan.dtypes[i]) for i in learned}
         if decay is not None:
             rate = cast_like(decay, eta) * eta
@@ -133,10 +137,9 @@ def with_gains(
 
 
 def unscale(plan: Plan, gradients: Tensors) -> Tensors:
-    wide = {i: ops.cast(g, plan.dtypes[i]) for i, g in gradients.items()}
     if (scale := plan.options.loss_scale_factor) is None:
-        return wide
-    return {i: g if i in plan.overwritten else g / scale for i, g in wide.items()}
+        return gradients
+    return {i: g if i in plan.overwritten else g / scale for i, g in gradients.items()}
 
 
 def accumulate(plan: Plan, state: State, gradients: Tensors) -> State:

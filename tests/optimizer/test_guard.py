@@ -9,6 +9,8 @@ from twin import Twin
 from adam_hp_tf import AdamHP
 
 SHAPES = [(5,), (130, 130)]
+CLIPPING = [{"global_clipnorm": 1e4}, {"clipnorm": 1e4}, {"clipvalue": 100.0}]
+CLIPPING += [options | {"loss_scale_factor": 4.0} for options in CLIPPING]
 
 
 def run(scales, optimizer, twin=None):
@@ -28,7 +30,7 @@ def mean_v(optimizer):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"horizon": None}, {"gradient_accumulation_steps": 2}, {"global_clipnorm": 1e4}],
+    [{}, {"horizon": None}, {"gradient_accumulation_steps": 2}, *CLIPPING],
     ids=str,
 )
 def test_spikes_and_a_rise_match_the_twin(options):

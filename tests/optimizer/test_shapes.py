@@ -53,6 +53,7 @@ def test_every_coordinate_gets_its_own_step(shapes):
     [
         {},
         {"weight_decay": 0.1, "global_clipnorm": 1.0},
+        {"loss_scale_factor": 3.0},
         {"clipnorm": 1.0, "use_ema": True},
         {"skip_nonfinite": True, "clipvalue": 1.0},
         {"gradient_accumulation_steps": 2},
