@@ -12,9 +12,9 @@ class Data(NamedTuple):
     validation: Pair
 
 
-def split(x: np.ndarray, y: np.ndarray, most: int = 2000, shuffle: bool = True) -> Data:
+def split(x: np.ndarray, y: np.ndarray, most: int = 2000) -> Data:
     """The last fifth, but at most `most` rows, is for validation."""
-    order = np.random.default_rng(0).permutation(len(x)) if shuffle else np.arange(len(x))
+    order = np.random.default_rng(0).permutation(len(x))
     x, y = (a[order].astype("float32" if a.dtype.kind == "f" else "int32") for a in (x, y))
     held = min(len(x) // 5, most)
     return Data((x[:-held], y[:-held]), (x[-held:], y[-held:]))

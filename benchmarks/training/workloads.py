@@ -1,4 +1,4 @@
-"""The programs. `HELD_OUT` was set aside before any tuning, and played no part in it."""
+"""The programs. `HELD_OUT` was first run once the constants were fixed."""
 
 from collections.abc import Callable
 from functools import partial

@@ -7,7 +7,20 @@ from PIL import Image, ImageOps
 
 from ..config import RecipeError
 
-SUFFIXES = ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp"
+SUFFIXES = {
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+}
 
 
 def find(root: Path) -> dict[str, list[Path]]:
@@ -51,7 +64,7 @@ def _is_image(path: Path, root: Path) -> bool:
     hidden = any(
         part.startswith((".", "__MACOSX", "@eaDir")) for part in path.relative_to(root).parts
     )
-    return path.suffix.lower() in SUFFIXES.split() and not hidden and not path.is_dir()
+    return path.suffix.lower() in SUFFIXES and not hidden and not path.is_dir()
 
 
 def _alphabetical(path: Path) -> tuple[str, str]:

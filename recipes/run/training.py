@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from adam_hp_tf import ConvergenceMonitor, __version__
+from adam_hp_tf._keras import unwrapped
 
 from .. import models
 from ..config import Config, RecipeError
@@ -91,7 +92,7 @@ def result_of(
     packages = ("keras", keras.backend.backend(), "numpy")
     return {
         "steps": config.steps,
-        "beta_2": getattr(model.optimizer, "inner_optimizer", model.optimizer).beta_2,
+        "beta_2": unwrapped(model.optimizer).beta_2,
         "parameters": model.count_params(),
         **{name: progress[name] for name in ("val_loss", "val_accuracy", "seconds")},
         "labels": data.labels,

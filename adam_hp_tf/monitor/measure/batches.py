@@ -87,9 +87,7 @@ def sampler_for(data: Any, batch_size: int | None, wants_all: bool) -> Sampler:
     is_endless = data.num_batches is None if is_indexed else infinite_cardinality
     if is_endless and wants_all:
         raise check.refuse("probe_batches", None, "a number when `data` never ends")
-    if is_indexed:
-        return Stream(data) if is_endless else Indexed(data)
-    return Stream(data)
+    return Indexed(data) if is_indexed and not is_endless else Stream(data)
 
 
 def as_tensors(batch: Any) -> Any:
