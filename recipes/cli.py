@@ -95,6 +95,8 @@ def new_folder(name: str) -> str:
 def import_quietly(module: str, wants_tpu: bool = False) -> Any:
     """Imports a module of this package, without what TensorFlow prints as it loads."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # TensorFlow takes oneDNN only on the newest processors, but it speeds up the others as well.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if not wants_tpu:  # JAX would ask a cloud's metadata server, as it must on a real TPU
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     console = os.dup(2)

@@ -33,8 +33,9 @@ def resnet(
             stride = 2 if stage > 0 and block == 0 else 1
             y = layers.ReLU()(convolve(x, channels, 3, stride, f"{name}_a"))
             y = convolve(y, channels, 3, 1, f"{name}_b")
-            shortcut = x if stride == 1 else convolve(x, channels, 1, stride, f"{name}_shortcut")
-            x = layers.ReLU()(shortcut + y)
+            if stride == 2:  # oneDNN gives a narrow 1 × 1 kernel with a stride a wrong gradient
+                x = convolve(x[:, ::2, ::2], channels, 1, 1, f"{name}_shortcut")
+            x = layers.ReLU()(x + y)
     logits = layers.Dense(classes, dtype="float32", name="logits")(
         layers.GlobalAveragePooling2D()(x)
     )

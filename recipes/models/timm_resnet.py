@@ -37,7 +37,8 @@ def timm_resnet(
             y = convolve(y, f"{name}_conv{i}", f"{name}_bn{i}", stride if i == count - 1 else 1)
             y = layers.ReLU()(y) if i < count else y
         if f"{name}_downsample_0" in kernels:
-            x = convolve(x, f"{name}_downsample_0", f"{name}_downsample_1", stride)
+            x = x[:, ::stride, ::stride]  # not the kernel's stride, for the reason in resnet.py
+            x = convolve(x, f"{name}_downsample_0", f"{name}_downsample_1")
         return layers.ReLU()(x + y)
 
     pixels = keras.Input(shape, name="pixels")

@@ -14,7 +14,7 @@ import pytest
 from support import BACKEND, ROOT, assert_all_close, assert_same_bits, mirrored, only_on
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from recipes import resnet, transformer
+from recipes import models, resnet, transformer
 from recipes.config import RecipeError
 from recipes.data import batches
 from recipes.run import training
@@ -68,6 +68,25 @@ def test_a_resnet_learns_and_predicts_from_raw_pixels(tiny_resnet, capsys):
     )
     assert Path(tiny_resnet.output_dir, "report.png").read_bytes().startswith(b"\x89PNG")
     assert capsys.readouterr().out.endswith(f"tensorboard --logdir {tiny_resnet.output_dir}\n")
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_narrow_resnets_gradient_is_that_of_float64(width):
+    import tensorflow as tf
+
+    x = np.random.default_rng(0).uniform(0, 255, (8, 8, 8, 3))
+
+    def gradient(model):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x, training=True) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    single = models.resnet(x.shape[1:], 10, 8, width)
+    keras.config.set_dtype_policy("float64")  # which oneDNN does not take
+    double = models.resnet(x.shape[1:], 10, 8, width)
+    double.set_weights(single.get_weights())
+    assert_all_close(tf.function(gradient)(single), gradient(double), atol=1e-4)
 
 
 def test_a_transformer_is_causal_and_takes_any_code_point(tiny_transformer):
@@ -146,33 +165,50 @@ def test_a_nonfinite_loss_stops_the_run_and_keeps_the_checkpoint(tiny_resnet, mo
     assert all(np.isfinite(array).all() for array in checkpoint.values())
 
 
-@only_on("tensorflow")
-def test_two_workers_match_one_device_and_only_the_chief_writes(tiny_resnet, tmp_path):
-    config = dataclasses.replace(tiny_resnet, steps=12, c0=0.003, monitor_every=4, eval_every=12)
+def on_two_workers(start_worker):
+    """`start_worker(index, **environment)` returns a process."""
     addresses = []
     for _ in range(2):
         with socket.create_server(("127.0.0.1", 0)) as server:
             addresses.append(f"127.0.0.1:{server.getsockname()[1]}")
+    clusters = [
+        {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in range(2)
+    ]
+    workers = [start_worker(i, TF_CONFIG=json.dumps(x)) for i, x in enumerate(clusters)]
+    try:
+        assert [worker.wait(200) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@only_on("tensorflow")
+def test_two_workers_match_one_device_and_only_the_chief_writes(tiny_resnet, tmp_path):
+    config = dataclasses.replace(tiny_resnet, steps=12, c0=0.003, monitor_every=4, eval_every=12)
     configs = [
         dataclasses.replace(
             config, strategy="multi_worker", output_dir=str(tmp_path / f"worker{i}")
         )
         for i in range(2)
     ]
-    clusters = [
-        {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}} for i in range(2)
-    ]
-    workers = [start(c, TF_CONFIG=json.dumps(k)) for c, k in zip(configs, clusters, strict=True)]
-    try:
-        assert [worker.wait(200) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    on_two_workers(lambda i, **environment: start(configs[i], **environment))
     training.train(config)
     assert_all_close(model_of(configs[0]).weights, model_of(config).get_weights(), atol=1e-4)
     assert result_of(configs[0])["val_loss"] == pytest.approx(result_of(config)["val_loss"], 1e-4)
     assert logged_steps(configs[0]) == logged_steps(config)
     assert not (tmp_path / "worker1").exists()
+
+
+@only_on("tensorflow")
+def test_workers_start_from_an_earlier_run(tiny_resnet):
+    training.train(earlier := dataclasses.replace(tiny_resnet, steps=11, monitor_every=0))
+    later = elsewhere(earlier)
+    command = [sys.executable, "-m", "recipes.resnet", f"--init_from={earlier.output_dir}"]
+    command += ["--strategy=multi_worker", "--steps=11", "--learning_rate=0", "--monitor_every=0"]
+    command += ["--eval_every=11", f"--output_dir={later.output_dir}"]
+    on_two_workers(lambda _, **more: subprocess.Popen(command, cwd=ROOT, env=os.environ | more))
+    best = keras.saving.load_model(Path(earlier.output_dir, "best.keras"))
+    assert_same_bits(model_of(later).trainable_weights, best.trainable_weights)
 
 
 @only_on("tensorflow", "jax")
@@ -223,3 +259,16 @@ def test_of_several_jax_hosts_the_first_is_the_chief(tiny_resnet, monkeypatch, h
     monkeypatch.setattr("jax.process_count", lambda: 2)
     monkeypatch.setattr("jax.process_index", lambda: host)
     assert training.connect(tiny_resnet).is_chief == (host == 0)
+
+
+@only_on("jax")
+@pytest.mark.parametrize("other_wants_to", [False, True])
+def test_jax_hosts_stop_together(tiny_resnet, monkeypatch, other_wants_to):
+    monkeypatch.setattr("jax.process_count", lambda: 2)
+    monkeypatch.setattr(
+        "jax.experimental.multihost_utils.process_allgather",
+        lambda own: np.array([own, other_wants_to]),
+    )
+    any_worker = training.connect(tiny_resnet).any_worker
+    assert [any_worker(False, step) for step in (9, 10)] == [False, other_wants_to]
+    assert [any_worker(True, step) for step in (9, 10)] == [False, True]
