@@ -21,12 +21,8 @@ class Run(NamedTuple):
 
 def open_run(location: str, flag: str = "--run", recipe: str = "", last: bool = False) -> Run:
     """With its best model. A run from version 0.1.0 has only its last."""
-    with remote.local(location) as folder:
-        result = _result(folder, f"{flag}={location}")
-        if recipe and (theirs := result["config"]["recipe"]) != recipe:
-            raise RecipeError(
-                f"{flag}={location} is a {theirs}'s run, and this needs a {recipe}'s."
-            )
+    with remote.local(location, only=(RESULT, BEST, LAST)) as folder:
+        result = _result(folder, f"{flag}={location}", recipe)
         uses_best = (folder / BEST).exists() and not (last and (folder / LAST).exists())
         is_earlier = result.get("best_step", result.get("steps")) != result.get("steps")
         if uses_best and is_earlier and flag == "--run":
@@ -43,7 +39,13 @@ def open_run(location: str, flag: str = "--run", recipe: str = "", last: bool = 
     return Run(model, result["labels"], result["config"])
 
 
-def _result(folder: Path, source: str) -> dict[str, Any]:
+def config_of(location: str, flag: str, recipe: str) -> dict[str, Any]:
+    """Without loading the model, after which a backend's devices can no longer be set up."""
+    with remote.local(location, only=(RESULT,)) as folder:
+        return _result(folder, f"{flag}={location}", recipe)["config"]
+
+
+def _result(folder: Path, source: str, recipe: str) -> dict[str, Any]:
     if not (folder / RESULT).is_file():
         problem = "is not a run's folder" if folder.exists() else "does not exist"
         if (folder / CHECKPOINT).exists():
@@ -52,4 +54,6 @@ def _result(folder: Path, source: str) -> dict[str, Any]:
     result = read_json(folder / RESULT)
     if not (isinstance(result, dict) and {"labels", "config"} <= result.keys()):
         raise RecipeError(f"{source} holds no model from one of the recipes.")
+    if recipe and (theirs := result["config"]["recipe"]) != recipe:
+        raise RecipeError(f"{source} is a {theirs}'s run, and this needs a {recipe}'s.")
     return result

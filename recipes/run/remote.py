@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 
 import tensorflow as tf
@@ -15,14 +15,16 @@ _copies: dict[Path, Copy] = {}
 
 
 class Copy:
-    def __init__(self, url: str, folder: Path) -> None:
+    def __init__(self, url: str, folder: Path, only: Collection[str]) -> None:
         self.url, self.folder = url.rstrip("/"), folder
         with self._errors():
             for parent, _, names in files.walk(self.url) if files.isdir(self.url) else ():
                 for source in (f"{parent.rstrip('/')}/{name}" for name in names):
                     path = folder / source.removeprefix(self.url).lstrip("/")
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    files.copy(source, str(path))
+                    path.touch()
+                    if not only or path.relative_to(folder).as_posix() in only:
+                        files.copy(source, str(path), overwrite=True)
         self.sent = self._stamps()
 
     def send(self) -> None:
@@ -53,8 +55,11 @@ class Copy:
 
 
 @contextlib.contextmanager
-def local(location: str) -> Generator[Path]:
-    """The folder itself, or a copy that lasts as long as this context."""
+def local(location: str, only: Collection[str] = ()) -> Generator[Path]:
+    """The folder itself, or a copy that lasts as long as this context.
+
+    With `only`, the copy's other files are empty.
+    """
     if "://" not in location:
         yield Path(location)
         return
@@ -63,7 +68,7 @@ def local(location: str) -> Generator[Path]:
         raise RecipeError(f"{location}: {scheme}:// is not offered. These are: {offered}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        _copies[folder] = Copy(location, folder)
+        _copies[folder] = Copy(location, folder, only)
         try:
             yield folder
         finally:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..config import Config, RecipeError
 from ..data.images import Images
-from .finished import open_run
+from .finished import config_of, open_run
 
 SHAPE = "depth", "width", "pool_stem"
 HABITS = "preset", "image_size", "context", "dropout"
@@ -19,6 +19,7 @@ MOST_FOR_THE_HEAD = 2000  # images
 class Start(NamedTuple):
     weights: dict[str, list[np.ndarray]]  # by the layer's name
     labels: Any = ()
+    image_size: int | None = None
 
     @property
     def is_timm(self) -> bool:
@@ -27,19 +28,14 @@ class Start(NamedTuple):
 
 def inherited(recipe: str, flags: dict[str, Any]) -> dict[str, Any]:
     """The flags, and what they leave to the run in `--init_from`: its model, and its data."""
-    earlier = open_run(flags["init_from"], "--init_from", recipe)
+    earlier = config_of(flags["init_from"], "--init_from", recipe)
     for name in flags.keys() & SHAPE:
-        if flags[name] != earlier.config[name]:
-            raise RecipeError(
-                f"--{name} is {earlier.config[name]} in --init_from, and cannot change."
-            )
+        if flags[name] != earlier[name]:
+            raise RecipeError(f"--{name} is {earlier[name]} in --init_from, and cannot change.")
     names = [*SHAPE, *HABITS]
     if not flags.keys() & {"dataset", "data_path"}:
         names += ["dataset", "data_dir", "data_path", "flip"]
-    kept = {name: earlier.config[name] for name in names if earlier.config.get(name) is not None}
-    if recipe == "resnet" and "data_path" in flags:
-        kept["image_size"] = earlier.model.input_shape[1]
-    return kept | flags
+    return {name: earlier[name] for name in names if earlier.get(name) is not None} | flags
 
 
 def start_of(config: Config) -> Start | None:
@@ -48,11 +44,11 @@ def start_of(config: Config) -> Start | None:
     return _of_timm(config.pretrained) if config.pretrained else None
 
 
+@functools.lru_cache(maxsize=1)
 def _of_run(location: str, recipe: str) -> Start:
     model, labels, _ = open_run(location, "--init_from", recipe)
-    return Start(
-        {layer.name: layer.get_weights() for layer in model.layers if layer.weights}, labels
-    )
+    weights = {layer.name: layer.get_weights() for layer in model.layers if layer.weights}
+    return Start(weights, labels, model.input_shape[1])
 
 
 @functools.lru_cache(maxsize=1)

@@ -91,6 +91,8 @@ def load_data(config: Config) -> Any:
     if config.recipe == "transformer":
         return text.load(config)
     start = starting.start_of(config)
+    if start and config.data_path and not config.image_size:
+        config = dataclasses.replace(config, image_size=start.image_size)
     return images.load(config, in_colour=bool(start and start.is_timm))
 
 

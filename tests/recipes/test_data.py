@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import unicodedata
 
 import numpy as np
@@ -207,6 +208,28 @@ def test_ones_own_tfds_dataset_is_read_and_is_decoded_once(tmp_path, monkeypatch
     data.keep_for_a_resume()
     monkeypatch.setattr(pixels, "fitted", None)
     assert np.array_equal(images.load(config).pixels, data.pixels)
+
+
+@only_on("tensorflow")
+def test_supervised_keys_choose_among_a_datasets_labels(tmp_path):
+    import tensorflow_datasets as tfds
+
+    features = {name: tfds.features.ClassLabel(names=[name, "other"]) for name in ("age", "kind")}
+    features["scan"] = tfds.features.Image(shape=(4, 4, 1))
+    scan = np.zeros((4, 4, 1), "uint8")
+    tfds.dataset_builders.store_as_tfds_dataset(
+        "two_labels",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": [(i, {"scan": scan, "age": 0, "kind": 1}) for i in range(20)]},
+        data_dir=tmp_path,
+    )
+    path = next(tmp_path.rglob("dataset_info.json"))
+    keys = {"supervisedKeys": {"input": "scan", "output": "kind"}}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | keys))
+    flags = {"dataset": "two_labels", "data_dir": str(tmp_path), "output_dir": str(tmp_path)}
+    data = images.load(resnet.PRESETS["quick"].with_flags(flags))
+    assert (data.labels, set(data.classes)) == (["kind", "other"], {1})
 
 
 @only_on("tensorflow")

@@ -16,7 +16,7 @@ from PIL import Image
 from released import FORMAT_1, TEXT
 from support import assert_same_bits, only_on
 
-from recipes import evaluate, generate, predict, resnet, transformer
+from recipes import cli, evaluate, generate, predict, resnet, transformer
 from recipes.run import starting, training
 
 pytestmark = only_on("tensorflow")
@@ -118,6 +118,30 @@ def test_init_from_goes_on_with_the_same_data_or_other_classes(trained, tmp_path
     model = keras.saving.load_model(tmp_path / "new/model.keras")
     assert_same_bits(model.trainable_weights[:-2], earlier.trainable_weights[:-2])
     assert (model.input_shape[1], model.output_shape[1]) == (8, 2)
+
+
+def test_photos_get_the_size_of_the_digits_that_a_run_started_from(trained, tmp_path):
+    command(resnet, "--steps=11", "--width=4", "--monitor_every=0", f"--output_dir={tmp_path}/a")
+    flags = {"init_from": f"{tmp_path}/a", "data_path": f"{trained[0]}/photos"}
+    assert training.load_data(cli.configured(resnet.PRESETS, flags)).shape == (8, 8, 3)
+
+
+def test_a_name_on_the_hub_gives_that_networks_weights():
+    from huggingface_hub import hf_hub_download
+
+    config = resnet.PRESETS["fine_tune"]
+    saved = safetensors.numpy.load_file(hf_hub_download(config.pretrained, "model.safetensors"))
+    data, start = (
+        training.load_data(config.with_flags({"image_size": 8})),
+        starting.start_of(config),
+    )
+    starting.assign(model := training.build_model(config, data, start), start, data, config)
+    expected = saved["layer4.1.conv2.weight"].transpose(2, 3, 1, 0)
+    assert_same_bits(model.get_layer("layer4_1_conv2").weights, [expected])
+    # ResNet-18 as published, less its 1,000 classes.
+    assert sum(np.prod(x.shape) for x in model.weights if "moving" not in x.name) == (
+        11_689_512 - 513 * (1000 - 10)
+    )
 
 
 def test_a_pretrained_resnet_computes_what_pytorchs_layers_would(tmp_path):
