@@ -47,12 +47,12 @@ PRESETS = {
         depth=8,  # these two are unused
         width=16,
         image_size=128,
-        steps=120,
-        batch_size=32,
+        steps=440,
+        batch_size=16,
         shift=12,
         flip=True,
-        c0=0.01,
-        monitor_every=0,  # its looks would cost more than these few updates
+        c0=0.02,
+        monitor_every=0,  # its looks would add much to so few updates
     ),
 }
 FLAGS = {
