@@ -23,6 +23,7 @@ from .config import BASELINES, VARIANTS, Config, RecipeError
 type Flags = Mapping[str, tuple[Any, ...]]
 
 MOST = 2**31 - 2
+ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 FLAGS: dict[str, tuple[Any, ...]] = {
     "dataset": (DEFINE_string, "A TFDS dataset, in place of the preset's."),
     "data_dir": (DEFINE_string, "TFDS's folder."),
@@ -96,7 +97,7 @@ def import_quietly(module: str, wants_tpu: bool = False) -> Any:
     """Imports a module of this package, without what TensorFlow prints as it loads."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # TensorFlow takes oneDNN only on the newest processors, but it speeds up the others as well.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault(ONEDNN, "1")
     if not wants_tpu:  # JAX would ask a cloud's metadata server, as it must on a real TPU
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     console = os.dup(2)
@@ -142,4 +143,7 @@ def configured(presets: Mapping[str, Config], given: dict[str, Any]) -> Config:
         starting = import_quietly(".run.starting", "tpu" in given)
         given = starting.inherited(presets["quick"].recipe, given)
     name = given.get("preset", "fine_tune" if "pretrained" in given else "quick")
-    return presets[name].with_flags(given)
+    config = presets[name].with_flags(given | {"preset": name})
+    if config.recipe == "resnet" and not (config.dataset or config.data_path or config.image_size):
+        os.environ.setdefault(ONEDNN, "0")  # it has no quick kernel for digits of 8 pixels
+    return config

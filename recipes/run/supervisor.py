@@ -63,6 +63,10 @@ class Supervisor(keras.callbacks.Callback):
             print(f"\nSaved at update {self.progress['step']}. {how_to_resume(self.folder.path)}")
             sys.exit(128 + (self.stop_signal or signal.SIGTERM))
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.config.init_from and not self.progress["step"]:  # its model may stay the best
+            self.events.write(0, self._validate())
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         config = self.config
         step = self.progress["step"] = self.progress["step"] + 1

@@ -1,6 +1,7 @@
 """From a user's files to a model in use, through the commands."""
 
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -118,6 +119,22 @@ def test_init_from_goes_on_with_the_same_data_or_other_classes(trained, tmp_path
     model = keras.saving.load_model(tmp_path / "new/model.keras")
     assert_same_bits(model.trainable_weights[:-2], earlier.trainable_weights[:-2])
     assert (model.input_shape[1], model.output_shape[1]) == (8, 2)
+
+
+def test_training_longer_never_leaves_a_worse_best_model(trained, tmp_path):
+    root, *_ = trained
+    flags = "--steps=11", "--learning_rate=10", "--monitor_every=0", f"--output_dir={tmp_path}"
+    assert "It was lower at update 0" in command(resnet, f"--init_from={root}/run", *flags)
+    earlier, later = (keras.saving.load_model(x / "best.keras") for x in (root / "run", tmp_path))
+    assert_same_bits(later.weights, earlier.weights)
+
+
+def test_a_fine_tune_goes_on_with_a_fine_tunes_settings(tmp_path):
+    first = cli.configured(resnet.PRESETS, {"pretrained": "net.safetensors"})
+    result = {"labels": [], "config": dataclasses.asdict(first)}
+    (tmp_path / "result.json").write_text(json.dumps(result))
+    second = cli.configured(resnet.PRESETS, {"init_from": str(tmp_path)})
+    assert second == dataclasses.replace(first, pretrained=None, init_from=str(tmp_path))
 
 
 def test_photos_get_the_size_of_the_digits_that_a_run_started_from(trained, tmp_path):
