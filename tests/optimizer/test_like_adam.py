@@ -176,7 +176,8 @@ def weights_saved_in_shards(make, folder):
 def exported_for_serving(make, folder):
     (model := fit(mlp(make()))).export(folder / "served", verbose=False)
     tf.saved_model.save(model, folder / "whole")
-    assert tf.saved_model.load(folder / "served").serve(X).numpy() == pytest.approx(value(model(X)))
+    expected = model.predict_on_batch(X)  # in a graph too, since eager kernels round otherwise
+    assert tf.saved_model.load(folder / "served").serve(X).numpy() == pytest.approx(expected)
 
 
 @program("tensorflow")
